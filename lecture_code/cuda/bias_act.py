@@ -10,12 +10,12 @@ from lecture_code.cuda.module import Kernel, Module
 from lecture_code.cuda.signature import TYPE_NAMES
 from lecture_code.cuda.source import CSRC
 from lecture_code.kernels.bias_act import (
-    ACTIVATIONS,
     BiasAct,
     backward_outputs,
     check_arguments,
     forward_output,
 )
+from lecture_code.kernels.parts.activations import ACTIVATIONS
 from lecture_code.kernels.support import as_rows, cdiv, needs_grad, opaque, record
 
 THREADS = 256

@@ -8,18 +8,16 @@ Going back, the same all-to-all takes each vector's gradient to its table, and a
 """
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lecture_code.distributed import group
 from lecture_code.distributed.collectives import all_to_all, gathered
 from lecture_code.distributed.point_to_point import exchange_
 from lecture_code.models.dlrm import DLRM, DLRMConfig
-from lecture_code.models.dlrm.eager import Embeddings, Interaction, SignedLog, _layers
+from lecture_code.models.dlrm.eager import Embeddings
 
 
 def place_tables(cardinalities: Sequence[int], ranks: int) -> list[list[int]]:
@@ -103,17 +101,11 @@ class ShardedDLRM(DLRM):
     """
 
     embeddings: ShardedEmbeddings
+    embeddings_type = ShardedEmbeddings
 
     def __init__(self, config: DLRMConfig) -> None:
         group.require_group("ShardedDLRM")
-        nn.Module.__init__(self)  # DLRM's own would make every table. The parts are drawn in its order.
-        self.config = config
-        self.bottom = nn.Sequential(OrderedDict([("log", SignedLog()), *_layers(config.bottom_widths)]))
-        self.embeddings = ShardedEmbeddings(
-            config.cardinalities, config.embedding_dim, config.sparse_gradients
-        )
-        self.interaction = Interaction(config.interaction, 1 + len(config.cardinalities))
-        self.top = nn.Sequential(OrderedDict(_layers(config.top_widths)[:-1]))
+        super().__init__(config)
 
     def forward(self, dense: Tensor, sparse: Tensor, fused: bool = False) -> Tensor:
         self.check_batch(dense, sparse)
@@ -129,27 +121,15 @@ class ShardedDLRM(DLRM):
     def _fused_logits(self, dense: Tensor, embedded: Tensor) -> Tensor:
         """As `fused_forward`, but the all-to-all stands between the lookup and the interaction that it fuses."""
         from lecture_code import kernels  # Only now is Triton needed.
-        from lecture_code.models.dlrm.fused import linear_layers
+        from lecture_code.models.dlrm.fused import fused_bottom, fused_top
 
-        x, top = self.bottom[0](dense), linear_layers(self.top)
-        for layer in linear_layers(self.bottom):
-            x = kernels.linear(x, layer.weight, layer.bias, activation="relu")
+        x = fused_bottom(self, dense)
         vectors = torch.cat([x.unsqueeze(1), embedded.to(x.dtype)], dim=1)
-        if self.config.interaction == "dot":  # Tensor cores want rows of a multiple of 16 bytes.
-            padding = x.new_zeros(len(x), -self.config.interaction_width % 16)
-            x = torch.cat([x, kernels.dot_interaction(vectors), padding], dim=1)
-        else:
-            x = vectors.flatten(1)
-        for layer in top:
-            activation = None if layer is top[-1] else "relu"
-            if layer is top[0] and self.config.interaction == "outer":
-                x = kernels.outer_linear(x, layer.weight, layer.bias)
-                x = x.relu() if activation else x
-            else:
-                extra = x.shape[1] - layer.in_features
-                weight = F.pad(layer.weight, (0, extra)) if extra else layer.weight
-                x = kernels.linear(x, weight, layer.bias, activation=activation)
-        return x.squeeze(1)
+        if self.config.interaction != "dot":
+            return fused_top(self, vectors.flatten(1))
+        # Tensor cores want rows of a multiple of 16 bytes.
+        padding = x.new_zeros(len(x), -self.config.interaction_width % 16)
+        return fused_top(self, torch.cat([x, kernels.dot_interaction(vectors), padding], dim=1))
 
     def mlp_parameters(self) -> Iterator[nn.Parameter]:
         return itertools.chain(self.bottom.parameters(), self.top.parameters())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lecture_code import kernels
 from lecture_code.distributed import group
 from lecture_code.distributed.collectives import gathered, replicated, scattered, summed
-from lecture_code.kernels.bias_act import ACTIVATIONS
+from lecture_code.kernels.parts.activations import check_activation
 
 
 class _ParallelLinear(nn.Module):
@@ -28,8 +28,7 @@ class _ParallelLinear(nn.Module):
         with group.together():
             if not isinstance(layer, nn.Linear):
                 raise TypeError(f"layer must be an nn.Linear, got {type(layer).__name__}")
-            if activation not in ACTIVATIONS:
-                raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+            check_activation(activation)
         group.agree(layer=layer.extra_repr(), dtype=layer.weight.dtype, activation=activation)
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.activation, self.check = activation, check

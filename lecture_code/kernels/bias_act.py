@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.activations import activate, check_activation, gelu_slope
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -30,8 +31,6 @@ from lecture_code.kernels.support import (
     tile_indices,
     tile_shape,
 )
-
-ACTIVATIONS = ("relu", "sigmoid", "gelu", None)
 
 
 def bias_act_reference(
@@ -52,23 +51,6 @@ def bias_act_reference(
 
 
 # ---- Kernels ----
-
-
-@triton.jit
-def gelu_gate(z: tl.tensor) -> tl.tensor:
-    # gelu(z) = z * (1 + tanh(u)) / 2 = z * sigmoid(2u), where u = sqrt(2/π) * (z + 0.044715 z³).
-    return tl.sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))
-
-
-@triton.jit
-def activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        z = tl.where(z < 0, 0.0, z)  # tl.maximum would turn a NaN into 0, and hide a run that has diverged.
-    elif ACTIVATION == "sigmoid":
-        z = tl.sigmoid(z)
-    elif ACTIVATION == "gelu":
-        z = z * gelu_gate(z)
-    return z
 
 
 @triton.jit
@@ -106,8 +88,7 @@ def bias_act_backward_kernel(
         elif ACTIVATION == "sigmoid":
             grad *= saved * (1 - saved)
         else:  # GELU's output does not give its slope, so `saved` is z.
-            gate, rest = gelu_gate(saved), gelu_gate(-saved)  # rest = 1 - gate, without the cancellation.
-            grad *= gate + saved * gate * rest * 1.5957691216057308 * (1 + 0.134145 * saved * saved)
+            grad *= gelu_slope(saved)
     tl.store(grad_z_ptr + row * cols + col, grad, mask)
 
     # The bias was added to every row, so its gradient is a sum over rows. This tile adds up its own share.
@@ -230,8 +211,7 @@ def check_arguments(
         check_shape("bias", bias, (x.shape[-1],))
     if other is not None:
         check_broadcasts("other", other, x)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    check_activation(activation)
     return x, bias, other, check_number("scale", scale), activation
 
 

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
 from lecture_code.kernels.support import (
     as_rows,
@@ -44,19 +45,6 @@ def cross_entropy_reference(
 
 
 # ---- Kernels ----
-
-
-@triton.jit
-def split_at_16(start: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """A 16-byte load must start at a multiple of 16 bytes, and a row of 50,257 elements does not.
-
-    So this cuts the offsets from `start` to `end` into an aligned middle, and up to 30 at the edges with their mask.
-    """
-    middle_start, middle_end = (start + 15) // 16 * 16, end // 16 * 16
-    lane = tl.arange(0, 32)[None, :]
-    edge = tl.where(lane < 16, start + lane, middle_end + lane - 16)
-    is_edge = (edge < end) & tl.where(lane < 16, edge < middle_start, edge >= middle_start)
-    return middle_start, middle_end, edge, is_edge
 
 
 @triton.jit

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices
+from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
 from lecture_code.kernels.support import (
     check_shape,
@@ -97,13 +97,6 @@ def scatter_mul_kernel(
 # ---- Launchers ----
 
 
-def check_index_on_cpu(index: Tensor, entries: int) -> None:
-    if index.is_cpu:
-        values = index.numpy()
-        if len(outside := values[(values < -entries) | (values >= entries)]):
-            raise IndexError(f"index must be at least {-entries} and below {entries}, got {outside[0]}")
-
-
 def _index_tiles(other: Tensor) -> tuple[int, int, int]:
     rows, cols = other.shape[:-1].numel(), other.shape[-1]
     return tile_shape(rows, cols, 2**16 if wants_huge_tiles(other) else 2048, max_cols=256)
@@ -115,7 +108,7 @@ def _gather_output(table: Tensor, other: Tensor, *_: Any) -> Tensor:
 
 @opaque(_gather_output)
 def _gather(table: Tensor, other: Tensor, index: Tensor) -> Tensor:
-    check_index_on_cpu(index, len(table))
+    check_range_on_cpu("index", index, len(table), lowest=-len(table))
     out, (programs, *tile) = _gather_output(table, other), _index_tiles(other)
     launch(
         gather_mul_kernel, programs, as_matrix(flatten_rows(out)), as_matrix(table), as_matrix(flatten_rows(other)),

@@ -17,7 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.bias_act import ACTIVATIONS, activate, bias_act_reference, gelu_gate
+from lecture_code.kernels.bias_act import bias_act_reference
+from lecture_code.kernels.parts.activations import activate, check_activation, gelu_slope
 from lecture_code.kernels.parts.dropout import as_dropout, check_dropout, draw_seed, dropout_gain, is_kept
 from lecture_code.kernels.parts.matmul import (
     add_bias,
@@ -99,7 +100,7 @@ def linear_backward_kernel(
         elif ACTIVATION == "sigmoid":
             grad *= tl.sigmoid(z) * tl.sigmoid(-z)
         else:
-            grad *= gelu_gate(z) * (1 + z * gelu_gate(-z) * 1.5957691216057308 * (1 + 0.134145 * z * z))
+            grad *= gelu_slope(z)
     store_matrix(grad_z, row, col, grad)
 
     # This tile's share of the bias's gradient.
@@ -206,8 +207,7 @@ def linear(
     if residual is not None:
         check_tensors(x=x, residual=residual)
         check_shape("residual", residual, shape)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    check_activation(activation)
     dropout_p = check_dropout(dropout_p)
 
     x, weight, bias = cast_operands(flatten_rows(x), weight=weight, bias=bias)

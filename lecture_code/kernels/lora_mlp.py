@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.matmul import cast_operands, dot_side
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -27,7 +28,6 @@ from lecture_code.kernels.support import (
     given,
     launch,
     needs_grad,
-    next_power_of_2,
     opaque,
     record,
     shared_memory,
@@ -167,27 +167,23 @@ def _layer(weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor) 
     return Layer._make((*tensors, weight.shape[1], weight.shape[0], lora_a.shape[0]))
 
 
-def _block(size: int, most: int = 1 << 30) -> int:
-    return min(max(next_power_of_2(size), 16), most)  # tl.dot wants sides of at least 16.
-
-
 def _tiling(x: Tensor, whole_mlp: bool) -> tuple[int, int, dict[str, int]]:
     """A tile's rows, the inputs taken in one turn of the loop, and the launch's options."""
     rows, inputs = x.shape
     if x.dtype == torch.float32:  # It has no tensor cores to feed.
-        return _block(rows, 32), _block(inputs, 16), {}
+        return dot_side(rows, 32), dot_side(inputs, 16), {}
     if whole_mlp and rows >= MANY_ROWS and shared_memory(x.device) >= 200_000:  # An H100 has 227 KB.
-        return 256, _block(inputs, 64), {"num_warps": 16, "num_stages": 3}
-    return _block(rows, 64), _block(inputs, 32), {}  # This fits the 64 KB of the smallest card.
+        return 256, dot_side(inputs, 64), {"num_warps": 16, "num_stages": 3}
+    return dot_side(rows, 64), dot_side(inputs, 32), {}  # This fits the 64 KB of the smallest card.
 
 
 def _one_layer(x: Tensor, layer: Layer, scale: float, relu: bool) -> Tensor:
     rows = x.shape[0]
     out = x.new_empty(rows, layer.outputs)
-    (block_rows, block_in, options), block_out = _tiling(x, whole_mlp=False), _block(layer.outputs, 128)
+    (block_rows, block_in, options), block_out = _tiling(x, whole_mlp=False), dot_side(layer.outputs, 128)
     launch(
         lora_layer_kernel, cdiv(rows, block_rows) * cdiv(layer.outputs, block_out), x, x.stride(0), out, rows,
-        layer, scale, relu, block_rows, block_in, block_out, _block(layer.rank), **options,
+        layer, scale, relu, block_rows, block_in, block_out, dot_side(layer.rank), **options,
     )  # fmt: skip
     return out
 
@@ -211,8 +207,8 @@ def _forward(
 ) -> Tensor:  # fmt: skip
     x, rows = as_rows(x), x.shape[0]
     first, second = _layer(weight1, bias1, lora_a1, lora_b1), _layer(weight2, bias2, lora_a2, lora_b2)
-    block_hidden, block_out = _block(first.outputs), _block(second.outputs)
-    block_rank = _block(max(first.rank, second.rank))
+    block_hidden, block_out = dot_side(first.outputs), dot_side(second.outputs)
+    block_rank = dot_side(max(first.rank, second.rank))
     if block_hidden > 128 or block_out > 64 or block_rank > 16:
         return _one_layer(_one_layer(x, first, scale, relu=True), second, scale, relu=False)
 
@@ -275,9 +271,6 @@ def _check_layer(number: int, inputs: int, x: Tensor, parameters: tuple[Any, ...
     check_shape(names[3], lora_b, (weight.shape[0], lora_a.shape[0]))
     if bias is not None:
         check_shape(names[1], bias, (weight.shape[0],))
-    for name, tensor in zip(names, parameters, strict=True):
-        if tensor is not None and tensor.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
-            raise TypeError(f"{name} must be {x.dtype} like x, got {tensor.dtype}")
 
 
 def lora_mlp(
@@ -295,9 +288,9 @@ def lora_mlp(
     _check_layer(2, weight1.shape[0], x, second)
     scale = check_number("scale", scale)
 
-    tensors: list[Any] = [flatten_rows(x), *first, *second]
-    if torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
+    tensors = cast_operands(
+        flatten_rows(x), weight1=weight1, bias1=bias1, lora_a1=lora_a1, lora_b1=lora_b1,
+        weight2=weight2, bias2=bias2, lora_a2=lora_a2, lora_b2=lora_b2,
+    )  # fmt: skip
     out = record(LoraMlp, scale, *tensors) if needs_grad(*tensors) else _forward(scale, *tensors)
     return out.view(*x.shape[:-1], weight2.shape[0])

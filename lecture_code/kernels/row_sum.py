@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -67,10 +68,8 @@ def long_rows_kernel(
 
     # A 16-byte load must start at a multiple of 16 bytes, and a row of odd width does not. So one load takes
     # the aligned middle of the piece, and another the few elements before and after it.
-    middle_start, middle_end = (start + 15) // 16 * 16, end // 16 * 16
-    middle, lane = middle_start + tl.arange(0, BLOCK), tl.arange(0, 32)
-    edge = tl.where(lane < 16, start + lane, middle_end + lane - 16)
-    is_edge = (edge < end) & tl.where(lane < 16, edge < middle_start, edge >= middle_start)
+    middle_start, middle_end, edge, is_edge = split_at_16(start, end)
+    middle = middle_start + tl.arange(0, BLOCK)
 
     edges = load_scaled(x_ptr + edge, is_edge, scale)
     values = load_scaled(x_ptr + middle, middle < middle_end, scale)

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices
+from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
 from lecture_code.kernels.support import (
     cdiv,
     check_number,
@@ -188,15 +188,6 @@ def focal_total_kernel(
 # ---- Launchers ----
 
 
-def check_labels_on_cpu(labels: Tensor, classes: int) -> None:
-    if labels.is_cpu:
-        values = labels.numpy()
-        if len(outside := values[(values < -2) | (values >= classes)]):
-            raise IndexError(
-                f"labels must be below {classes}, with -1 for background and -2 for ignored, got {outside[0]}"
-            )
-
-
 def _focal_pass(
     logits: Tensor, labels: Tensor, count: Tensor, classes: int, settings: list[float], grad: Tensor | None,
     grad_loss: Tensor | None = None, guessed: bool = False,
@@ -227,7 +218,9 @@ def _forward_outputs(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 def _forward(
     logits: Tensor, labels: Tensor, count: Tensor, classes: int, settings: list[float], with_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    check_labels_on_cpu(labels, classes)
+    check_range_on_cpu(
+        "labels", labels, classes, lowest=-2, remark=", with -1 for background and -2 for ignored"
+    )
     loss, grad = _forward_outputs(logits, with_grad)
     sums = _focal_pass(logits, labels, count, classes, settings, grad if with_grad else None)
     assert sums is not None

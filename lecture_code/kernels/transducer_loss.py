@@ -17,7 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.cross_entropy import REDUCTIONS, absorb_logits, quick_exp, split_at_16
+from lecture_code.kernels.cross_entropy import REDUCTIONS, absorb_logits, quick_exp
+from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
 from lecture_code.kernels.parts.lattices import (
     check_integers,

@@ -96,7 +96,7 @@ def test_an_empty_table_has_no_index(device):
 def test_the_kernels_stay_inside_without_that_check(monkeypatch):
     """`lab.watch` raises at any access outside a tensor."""
     monkeypatch.setattr(
-        importlib.import_module("lecture_code.kernels.index_mul"), "check_index_on_cpu", lambda *_: None
+        importlib.import_module("lecture_code.kernels.index_mul"), "check_range_on_cpu", lambda *_, **__: None
     )
 
     def both_passes(table, other, index):

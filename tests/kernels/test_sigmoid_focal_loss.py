@@ -112,7 +112,9 @@ def test_a_program_takes_several_tiles(device, monkeypatch):
 
 @pytest.mark.parametrize("bad", [-3, 3, 2**40])
 def test_a_label_out_of_range_raises_on_the_cpu(bad):
-    with pytest.raises(IndexError, match=f"labels must be below 3.* got {bad}"):
+    with pytest.raises(
+        IndexError, match=f"labels must be at least -2 and below 3, with -1 for background.* got {bad}"
+    ):
         sigmoid_focal_loss(torch.ones(2, 4), torch.tensor([0, bad]), torch.tensor(1), num_classes=3)
 
 

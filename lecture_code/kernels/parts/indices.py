@@ -22,9 +22,13 @@ def check_indices(name: str, indices: object, device: torch.device) -> None:
         raise ValueError(f"{name} must be on {device} like the other tensors, got {indices.device}")
 
 
-def check_range_on_cpu(name: str, indices: Tensor, size: int, ignored: int | None = None) -> None:
+def check_range_on_cpu(
+    name: str, indices: Tensor, size: int, ignored: int | None = None, lowest: int = 0, remark: str = ""
+) -> None:
     if indices.is_cpu:
         values = indices.numpy()
-        if len(outside := values[((values < 0) | (values >= size)) & (values != ignored)]):
+        if len(outside := values[((values < lowest) | (values >= size)) & (values != ignored)]):
             also = "" if ignored is None else f", or be {ignored}"
-            raise IndexError(f"{name} must be at least 0 and below {size}{also}, got {outside[0]}")
+            raise IndexError(
+                f"{name} must be at least {lowest} and below {size}{also}{remark}, got {outside[0]}"
+            )

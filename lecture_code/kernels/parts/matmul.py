@@ -141,7 +141,7 @@ class Tiling(NamedTuple):
     options: dict[str, int]
 
 
-def dot_side(size: int, most: int) -> int:
+def dot_side(size: int, most: int = 1 << 30) -> int:
     return min(max(next_power_of_2(size), 16), most)  # tl.dot wants sides of at least 16.
 
 

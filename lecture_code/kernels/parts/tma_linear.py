@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.bias_act import activate
+from lecture_code.kernels.parts.activations import activate
 from lecture_code.kernels.parts.dropout import Dropout, is_kept
 from lecture_code.kernels.parts.matmul import (
     add_bias,

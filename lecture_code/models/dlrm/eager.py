@@ -88,11 +88,15 @@ def _layers(widths: Sequence[int]) -> list[tuple[str, nn.Module]]:
 class DLRM(nn.Module):
     """`model(dense, sparse)` gives the logits [B] of a click, from counts and ids as the log holds them."""
 
+    embeddings_type: type[Embeddings] = Embeddings  # A subclass may keep its tables another way.
+
     def __init__(self, config: DLRMConfig) -> None:
         super().__init__()
         self.config = config
         self.bottom = nn.Sequential(OrderedDict([("log", SignedLog()), *_layers(config.bottom_widths)]))
-        self.embeddings = Embeddings(config.cardinalities, config.embedding_dim, config.sparse_gradients)
+        self.embeddings = self.embeddings_type(
+            config.cardinalities, config.embedding_dim, config.sparse_gradients
+        )
         self.interaction = Interaction(config.interaction, 1 + len(config.cardinalities))
         self.top = nn.Sequential(OrderedDict(_layers(config.top_widths)[:-1]))  # A logit may be negative.
 

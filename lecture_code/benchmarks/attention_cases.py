@@ -42,7 +42,7 @@ def attention_case(shape: Shape, backward: bool) -> Case:
         against=FLASH if backward else CUDNN,
         ours={TRITON: partial(kernels.attention, causal=True)},
         targets={TRITON: 1.1 if backward else 0.85},
-        sources=package_files("kernels/attention.py", "kernels/parts/attention_tiles.py"),
+        sources=package_files("kernels/attention.py"),
         has_matmul=True,
         dtype=torch.float16,
         backward=backward,

@@ -1,6 +1,5 @@
 """What `lecture-code bench` measures. A target is a speed-up over one named peer, or the fastest but max-autotune."""
 
-import inspect
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -18,17 +17,14 @@ from lecture_code.benchmarks import (
     transformer_cases,
 )
 from lecture_code.benchmarks.operations import CUDA, TRITON, Case, Operation, Shape, Timer
-from lecture_code.benchmarks.steps import StepCase
+from lecture_code.benchmarks.steps import StepCase, package_files
 from lecture_code.models.dlrm import DLRMConfig
 from lecture_code.models.gpt2 import GPT2Config
 
 
 def _sources(operation: Operation, with_cuda: bool) -> list[Path]:
-    triton_file = Path(inspect.getfile(operation))
-    cuda_files = (
-        Path(inspect.getfile(cuda)).parent.glob(f"**/{operation.__name__}.[cp][uy]") if with_cuda else ()
-    )
-    return [triton_file, *sorted(cuda_files)]
+    name = operation.__name__
+    return package_files(f"kernels/{name}.py", *([f"cuda/**/{name}.[cp][uy]"] if with_cuda else []))
 
 
 # ---- Pointwise ----

@@ -16,8 +16,7 @@ from lecture_code.training.stepping import make_optimizer
 
 Options = dict[str, Any] | None  # for torch.compile; None means eager
 _SOURCES = package_files(
-    "benchmarks/dlrm_steps.py", "training/fused.py", "models/dlrm/[efs]*.py", "kernels/parts/m*.py",
-    "kernels/parts/pairs.py", "kernels/parts/tma.py", "kernels/parts/tma_linear.py",
+    "benchmarks/dlrm_steps.py", "training/fused.py", "models/dlrm/[efs]*.py", "kernels/parts/mlp_step.py",
     "kernels/linear.py", "kernels/embedding_interaction.py", "kernels/outer_linear.py",
 )  # fmt: skip
 

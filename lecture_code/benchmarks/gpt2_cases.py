@@ -63,8 +63,6 @@ def forward_case(config: GPT2Config, batch: int, target: float) -> StepCase:
         sources=package_files(
             "benchmarks/gpt2_cases.py", "models/gpt2/fused.py", "models/gpt2/eager.py", "kernels/linear.py",
             "kernels/attention.py", "kernels/layer_norm.py", "kernels/token_embedding.py",
-            "kernels/parts/matmul.py", "kernels/parts/tma.py", "kernels/parts/tma_linear.py",
-            "kernels/parts/attention*.py",
         ),
         timer="wall",
         dtype=torch.float16,

@@ -106,7 +106,7 @@ def joint_case(sequences: int, frames: int, labels: int, cols: int, packed: bool
         tolerance=0.01,
         target=1.0,
         eager_target=2.0,
-        sources=_sources("transducer_joint", "parts/lattices", "parts/dropout", "parts/indices"),
+        sources=_sources("transducer_joint"),
         timer="graph",
     )
 
@@ -160,7 +160,7 @@ def loss_case(sequences: int, frames: int, labels: int, classes: int) -> StepCas
         tolerance=0.01,
         target=1.0,
         eager_target=2.0,
-        sources=_sources("transducer_loss", "parts/lattices", "parts/indices", "cross_entropy"),
+        sources=_sources("transducer_loss"),
         timer="wall",
         dtype=torch.float16,
     )
@@ -205,7 +205,7 @@ def sparsity_case(ours: Function, eager: Function, title: str, rows: int, cols: 
         tolerance=1e-4,
         target=1.0,
         eager_target=2.0,
-        sources=_sources("sparsity_*", "parts/matmul"),
+        sources=_sources("sparsity_*"),
         timer="graph",
     )
 

@@ -70,9 +70,6 @@ def layer_case(tokens: int, width: int, dropout_p: float, target: float) -> Step
         ours=partial(fused, width, dropout_p),
         tolerance=0.02,
         target=target,
-        sources=package_files(
-            "benchmarks/lora_steps.py", "models/lora/layer.py", "kernels/lora_linear.py",
-            "kernels/parts/matmul.py", "kernels/parts/dropout.py", "kernels/parts/tma.py", "kernels/parts/tma_lora.py",
-        ),
+        sources=package_files("benchmarks/lora_steps.py", "models/lora/layer.py", "kernels/lora_linear.py"),
         timer="graph",
     )  # fmt: skip

@@ -44,8 +44,12 @@ class Case:
     eager_target: float | None = None  # A second target for Triton: its speed-up over eager.
 
     @property
+    def code(self) -> list[object]:
+        return [self.eager, *self.sources]
+
+    @property
     def code_hash(self) -> str:
-        return fingerprint([self.eager, *self.sources])
+        return fingerprint(self.code)
 
 
 def draw_inputs(case: Case) -> list[Tensor]:

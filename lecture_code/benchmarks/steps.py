@@ -9,8 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lecture_code.export.sources import imported_by
 from lecture_code.lab.fingerprint import fingerprint
 
+_PACKAGE = Path(__file__).parents[1]
 Batch = tuple[Tensor, ...]
 COMPILE_OPTIONS: dict[str, dict[str, str | int | bool]] = {
     "torch.compile": {},
@@ -46,8 +48,12 @@ class StepCase:
     eager_target: float | None = None  # A second target: the speed-up over eager.
 
     @property
+    def code(self) -> list[object]:
+        return [*self.sources]
+
+    @property
     def code_hash(self) -> str:
-        return fingerprint(self.sources)
+        return fingerprint(self.code)
 
 
 def check_probe(
@@ -65,8 +71,19 @@ def feeding(step: Callable[..., object], batches: Sequence[Batch]) -> Callable[[
 
 
 def package_files(*patterns: str) -> list[Path]:
-    """A pattern that matches nothing would let a change of code go unnoticed, so it is an error."""
-    found = {pattern: sorted(Path(__file__).parents[1].glob(pattern)) for pattern in patterns}
+    """These files, and all that the kernel files among them import of each other, except `support.py`.
+
+    A pattern that matches nothing would let a change of code go unnoticed, so it is an error.
+    """
+    found = {pattern: sorted(_PACKAGE.glob(pattern)) for pattern in patterns}
     if unmatched := [pattern for pattern, paths in found.items() if not paths]:
         raise FileNotFoundError(f"no file of the package matches {unmatched[0]!r}")
-    return [path for pattern in patterns for path in found[pattern]]
+    files, kernels = [path for pattern in patterns for path in found[pattern]], _PACKAGE / "kernels"
+    for path in files:  # The list grows as we go.
+        if path.is_relative_to(kernels):
+            imports = imported_by(".".join(path.relative_to(kernels).with_suffix("").parts)).values()
+            used = {
+                kernels / f"{module.replace('.', '/')}.py" for module, _ in imports if module != "support"
+            }
+            files += sorted(used - set(files))
+    return files

@@ -10,6 +10,7 @@ from lecture_code.benchmarks.cases import ALL_CASES
 from lecture_code.benchmarks.operations import CUDA, TRITON
 from lecture_code.benchmarks.results import Result
 from lecture_code.benchmarks.steps import COMPILE_OPTIONS
+from lecture_code.lab.fingerprint import fingerprint
 from lecture_code.lab.notebook import markdown_table
 
 _TIMERS = {"kernel": "", "wall": " (wall clock)", "graph": " (graphed)"}
@@ -118,13 +119,17 @@ def headline_table(results: Sequence[Result]) -> str:
 
 def provenance(results: Sequence[Result]) -> str:
     """Where and when they were measured, which a change to the code has overtaken, and which lack a peer."""
-    hashes = {case.name: case.code_hash for case in ALL_CASES}
+    code = {case.name: case.code for case in ALL_CASES}
     origins = dict.fromkeys(
         (r.card, ", ".join(f"{name} {version}" for name, version in r.versions.items()), r.dtype, r.date)
         for r in results
     )
     rows = [dict(zip(("card", "versions", "dtype", "date"), origin, strict=True)) for origin in origins]
-    stale = [{"measured with other code": r.title} for r in results if hashes.get(r.case) != r.code_hash]
+    stale = [
+        {"measured with other code": r.title}
+        for r in results
+        if fingerprint(code.get(r.case, ()), like=r.code_hash) != r.code_hash
+    ]
     return "\n\n".join(markdown_table(table) for table in (rows, stale, _left_out(results)) if table)
 
 

@@ -54,7 +54,7 @@ def focal_loss_case(images: int, anchors: int, classes: int, scaled: bool) -> Ca
         ours={TRITON: contender(kernels.sigmoid_focal_loss)},
         targets={TRITON: 1.0},
         eager_target=2.0,
-        sources=package_files("kernels/sigmoid_focal_loss.py", "kernels/parts/indices.py"),
+        sources=package_files("kernels/sigmoid_focal_loss.py"),
         timer="graph",
         backward=True,
     )
@@ -75,7 +75,7 @@ def index_mul_case(entries: int, rows: int, cols: int) -> Case:
         ours={TRITON: kernels.index_mul},
         targets={TRITON: 1.0},
         eager_target=2.0,
-        sources=package_files("kernels/index_mul.py", "kernels/parts/indices.py", "kernels/parts/matmul.py"),
+        sources=package_files("kernels/index_mul.py"),
         timer="graph",
         dtype=torch.float32,  # In 16 bits, the peers would add up a gradient in 16 bits.
         backward=True,
@@ -129,7 +129,7 @@ def adam_case(name: str, what: str, shapes: Sequence[Shape]) -> StepCase:
         target=0.95,
         against="fused=True",
         eager_target=2.0 if name == "gpt2" else None,
-        sources=package_files("kernels/fused_adam.py", "kernels/parts/adam_step.py"),
+        sources=package_files("kernels/fused_adam.py"),
         timer="wall",
         dtype=torch.float32,
     )

@@ -57,12 +57,7 @@ def linear_gelu_case(rows: int, inputs: int, outputs: int) -> Case:
         rivals={"cuBLAS epilogue": cublas_linear_gelu},
         ours={TRITON: partial(kernels.linear, activation="gelu")},
         targets={TRITON: 0.97},
-        sources=package_files(
-            "kernels/linear.py",
-            "kernels/parts/matmul.py",
-            "kernels/parts/tma.py",
-            "kernels/parts/tma_linear.py",
-        ),
+        sources=package_files("kernels/linear.py"),
         has_matmul=True,
         dtype=torch.float16,
     )

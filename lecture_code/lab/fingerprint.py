@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 _DOCSTRING = re.compile(r'^[ \t]*""".*?"""[ \t]*$', re.MULTILINE | re.DOTALL)
-_COMMENT = re.compile(r"(^|\s)(# |// ).*$", re.MULTILINE)
+_PYTHON_COMMENT = re.compile(r"(^|\s)# .*$", re.MULTILINE)
+_EITHER_COMMENT = re.compile(r"(^|\s)(# |// ).*$", re.MULTILINE)
+_MARK = "2-"  # A stored hash without it was made as if ` // ` began a comment in Python too.
 
 
 def source_of(code: Any) -> str:
@@ -29,10 +31,12 @@ def source_of(code: Any) -> str:
         return f"class {code.__name__}:\n" + "\n".join(methods)
 
 
-def fingerprint(code: Iterable[Any]) -> str:
-    """Hash the text of `code`, less its comments, docstrings and layout."""
-    digest = hashlib.sha256()
+def fingerprint(code: Iterable[Any], like: str = _MARK) -> str:
+    """Hash the text of `code`, less its comments, docstrings and layout, by the rule that made the hash `like`."""
+    digest, mark = hashlib.sha256(), _MARK if like.startswith(_MARK) else ""
     for piece in code:
-        text = _COMMENT.sub("", _DOCSTRING.sub("", source_of(piece)))
+        maybe_python = not isinstance(piece, Path) or piece.suffix == ".py"
+        comment = _PYTHON_COMMENT if mark and maybe_python else _EITHER_COMMENT
+        text = comment.sub("", _DOCSTRING.sub("", source_of(piece)))
         digest.update(re.sub(r",(?=[)\]}])", "", re.sub(r"\s", "", text)).encode())
-    return digest.hexdigest()[:16]
+    return mark + digest.hexdigest()[:16]

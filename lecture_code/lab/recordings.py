@@ -52,22 +52,38 @@ def measure(
     functions, modules, files): if any of it has changed since the recording, the recording's label says so.
     An `optional` experiment may lack a recording. Without a GPU it then says so, and returns no runs.
     """
-    code_hash = fingerprint([experiment, *code])
+    code, has_recording = [experiment, *code], any(path.exists() for path in _paths(name))
     if not hardware.has_gpu():
-        if optional and not any(path.exists() for path in _paths(name)):
+        if optional and not has_recording:
             print("This experiment has not been recorded, and running it needs a GPU.")
             return []
-        return [recorded(name, code_hash)]
+        return [_recorded_for(name, code)]
+    code_hash = fingerprint(code)
     live = Run(json.loads(json.dumps(experiment())), hardware.card(), hardware.versions(), live=True)
     torch.cuda.empty_cache()
     if os.environ.get(RECORD_VARIABLE) == "1":
         _save(name, live, code_hash)
-    has_recording = any(path.exists() for path in _paths(name))  # A reader's own experiment has none.
-    return [recorded(name, code_hash), live] if has_recording else [live]
+    elif not has_recording:  # A reader's own experiment has none.
+        return [live]
+    return [_recorded_for(name, code), live]
 
 
 def recorded(name: str, code_hash: str | None = None) -> Run:
     """Load a recording."""
+    return _as_run(_load(name), code_hash)
+
+
+def _recorded_for(name: str, code: list[Any]) -> Run:
+    stored = _load(name)
+    return _as_run(stored, fingerprint(code, like=stored["code_hash"]))
+
+
+def _as_run(stored: dict[str, Any], code_hash: str | None) -> Run:
+    outdated = code_hash not in (None, stored["code_hash"])
+    return Run(stored["data"], stored["card"], stored["versions"], outdated=outdated)
+
+
+def _load(name: str) -> dict[str, Any]:
     plain, compressed = _paths(name)
     if not (plain.exists() or compressed.exists()):
         raise FileNotFoundError(f"there is no recording named {name!r}, and making one needs a GPU")
@@ -76,8 +92,7 @@ def recorded(name: str, code_hash: str | None = None) -> Run:
         raise ValueError(
             f"recording {name!r} has format {stored['format']}; this release reads format {FORMAT}"
         )
-    outdated = code_hash not in (None, stored["code_hash"])
-    return Run(stored["data"], stored["card"], stored["versions"], outdated=outdated)
+    return stored
 
 
 def _paths(name: str) -> tuple[Path, Path]:

@@ -48,6 +48,11 @@ def test_they_can_be_chosen_and_have_sources():
         steps.package_files("kernels/linear.py", "kernels/renamed.py")
 
 
+def test_sources_follow_a_kernel_files_imports():
+    names = [path.stem for path in steps.package_files("kernels/transducer_joint.py")]
+    assert names == ["transducer_joint", "dropout", "lattices", "indices"]
+
+
 @pytest.mark.gpu
 @every_case
 def test_a_case_runs_and_is_stored(case, tmp_path):

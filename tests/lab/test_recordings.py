@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -56,3 +57,20 @@ def test_the_hash_sees_code_and_not_comments_or_layout():
         ['def f(x):\n    """Doc."""\n    return g(\n        x,  # why\n        1,\n    )']
     )
     assert plain != fingerprint(["def f(x):\n    return g(x, 2)"])
+
+
+def test_two_slashes_divide_in_python_and_begin_a_comment_in_cuda(tmp_path):
+    def hashes(name):
+        found = set()
+        for text in "x = y // 2", "x = y // 3":
+            (tmp_path / name).write_text(text)
+            found.add(fingerprint([tmp_path / name]))
+        return found
+
+    assert (len(hashes("kernel.py")), len(hashes("kernel.cu"))) == (2, 1)
+    assert fingerprint(["x = y // 2"]) != fingerprint(["x = y // 3"])
+
+
+def test_a_hash_without_the_mark_is_checked_by_its_own_rule():
+    stored = hashlib.sha256(b"x=y").hexdigest()[:16]
+    assert fingerprint(["x = y // 2"], like=stored) == stored != fingerprint(["x = z // 2"], like=stored)

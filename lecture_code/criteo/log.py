@@ -74,15 +74,15 @@ def to_columns(batches: list[pa.RecordBatch], pinned: bool) -> ClickLog:
 
 
 def _fill(columns: np.ndarray, batches: list[pa.RecordBatch], names: tuple[str, ...]) -> None:
-    """Copy int64 columns, with 0 for what is missing. Multiplying by the validity bits is quicker than `fill_null`.
-
-    They are joined first. That costs a copy, but after every call of NumPy's, a thread queues for Python's lock.
-    """
-    joined = pa.concat_arrays([batch.column(name) for name in names for batch in batches])
-    validity, data = joined.buffers()
-    values = np.frombuffer(data, np.int64, columns.size).reshape(columns.shape)
-    if joined.null_count:
-        present = np.unpackbits(np.frombuffer(validity, np.uint8), count=columns.size, bitorder="little")
-        np.multiply(values, present.reshape(columns.shape), out=columns, casting="unsafe")
-    else:
-        columns[:] = values
+    """Copy int64 columns, with 0 for what is missing. Multiplying by the validity bits is quicker than `fill_null`."""
+    for row, name in zip(columns, names, strict=True):
+        for batch in batches:
+            column, target, row = batch.column(name), row[: len(batch)], row[len(batch) :]
+            (validity, data), start = column.buffers(), column.offset
+            values = np.frombuffer(data, np.int64, len(column), 8 * start)
+            if column.null_count:
+                bits = np.frombuffer(validity, np.uint8, offset=start // 8)
+                present = np.unpackbits(bits, count=start % 8 + len(column), bitorder="little")[start % 8 :]
+                np.multiply(values, present, out=target, casting="unsafe")
+            else:
+                target[:] = values

@@ -1,6 +1,8 @@
 """A whole training step on the course's kernels, replayed as a CUDA graph on a GPU."""
 
+import operator
 import warnings
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,8 @@ from lecture_code.models.dlrm import DLRM
 from lecture_code.models.dlrm.fused import fused_forward
 from lecture_code.models.dlrm.schedule import Schedule
 
-_WARM_UP_STEPS = 3  # Compiling kernels and making the optimiser's state cannot be captured.
+MAX_STEPS_AT_ONCE = 256
+_WARM_UP_CALLS = 3  # Compiling kernels and making the optimiser's state cannot be captured.
 
 
 class FusedStep:
@@ -21,7 +24,7 @@ class FusedStep:
     Activations are in `dtype`; parameters and their gradients stay in float32. Under plain SGD, a `dot` model's
     tables are updated in place and get no gradient. Nor do its hidden layers' weights, up to a batch of 512.
 
-    A graph is captured once the batch size and the optimiser's settings have stood for three steps. It holds
+    A graph is captured once the batch size and the optimiser's settings have stood for three calls. It holds
     addresses, so make a new `FusedStep` after moving the model or loading the optimiser's state.
     """
 
@@ -57,18 +60,35 @@ class FusedStep:
 
     def __call__(self, dense: Tensor, sparse: Tensor, labels: Tensor) -> Tensor:
         self._check(dense, sparse, labels)
+        return self._run((dense, sparse, labels), None)
+
+    def several(self, dense: Tensor, sparse: Tensor, labels: Tensor, batch_size: int) -> Tensor:
+        """A step on each `batch_size` rows in turn, and their losses. The last batch may be shorter.
+
+        One graph holds all the steps, so the host's work is that of one. It pays when a step lasts about 100 µs.
+        """
+        self._check(dense, sparse, labels)
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        if len(dense) > MAX_STEPS_AT_ONCE * batch_size:
+            raise ValueError(
+                f"dense must hold at most {MAX_STEPS_AT_ONCE} batches of {batch_size}, got {len(dense):,} rows"
+            )
+        return self._run((dense, sparse, labels), batch_size)
+
+    def _run(self, rows: Sequence[Tensor], batch_size: int | None) -> Tensor:
         if not self._graphing:
-            return self._step(dense, sparse, labels).clone()
+            return self._steps(rows, batch_size).clone()
         with torch.cuda.device(self._table.device):
-            settings = self._settings(dense, labels)
+            settings = batch_size, self._settings(*rows)
             self._repeats = self._repeats + 1 if settings == self._last_settings else 0
             self._last_settings = settings
             if settings != self._captured_for:
-                if self._repeats < _WARM_UP_STEPS:  # Such as an epoch's short last batch.
-                    return self._step(*_copies(dense, sparse, labels)).clone()
-                self._capture(dense, sparse, labels)
+                if self._repeats < _WARM_UP_CALLS:  # Such as an epoch's short last batch.
+                    return self._steps(_copies(*rows), batch_size).clone()
+                self._capture(rows, batch_size)
                 self._captured_for = settings
-            for slot, tensor in zip(self._slots, (dense, sparse, labels), strict=True):
+            for slot, tensor in zip(self._slots, rows, strict=True):
                 slot.copy_(tensor)
             assert self._graph is not None
             self._graph.replay()
@@ -83,7 +103,7 @@ class FusedStep:
         if not len(dense):
             raise ValueError("dense must have at least one row, since the loss is a mean")
 
-    def _settings(self, dense: Tensor, labels: Tensor) -> object:
+    def _settings(self, dense: Tensor, _sparse: Tensor, labels: Tensor) -> object:
         """All that a graph would freeze. A learning rate that is a tensor is read at each replay."""
         for group in self.optimizer.param_groups:
             rate, stays_on_device = group["lr"], group.get("fused") or group.get("capturable")
@@ -94,14 +114,22 @@ class FusedStep:
         values = [v for group in self.optimizer.param_groups for key, v in group.items() if key != "params"]
         return len(dense), dense.dtype, labels.dtype, [id(v) if isinstance(v, Tensor) else v for v in values]
 
-    def _capture(self, *batch: Tensor) -> None:
+    def _capture(self, rows: Sequence[Tensor], batch_size: int | None) -> None:
         """A capture only notes the launches, so it trains nothing."""
         self._graph = self._captured_for = None
         self.model.zero_grad()
-        self._slots, graph = _copies(*batch), torch.cuda.CUDAGraph()
+        self._slots, graph = _copies(*rows), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Other threads are reading ahead.
-            self._loss = self._step(*self._slots)
+            self._loss = self._steps(self._slots, batch_size)
         self._graph = graph
+
+    def _steps(self, rows: Sequence[Tensor], batch_size: int | None) -> Tensor:
+        if batch_size is None:
+            return self._step(*rows)
+        batches = zip(*(tensor.split(batch_size) for tensor in rows), strict=True)
+        return torch.stack(
+            [self._step(*batch).clone() for batch in batches]
+        )  # A step overwrites the last loss.
 
     @torch.enable_grad()
     def _step(self, dense: Tensor, sparse: Tensor, labels: Tensor) -> Tensor:

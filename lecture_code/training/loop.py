@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _REPORT_SECONDS = 0.25  # Reading a loss makes the host wait for the GPU, so they are read in bunches.
 _DIVERGED_LOSS = 1000  # Guessing scores 0.69.
+_STEPS_AT_ONCE, _ROWS_AT_ONCE = 16, 32_768
 
 
 class Loop:
@@ -63,7 +64,7 @@ class Loop:
         else:
             self._backward = make_backward(model, options.compile, options.dtype)
         self._last_step = position.step + self._steps_left()
-        self._unread: list[tuple[int, Tensor]] = []
+        self._unread: list[Tensor] = []  # The losses of the latest steps.
         self._saved_step: int | None = None
         self._saved_at = self._reported_at = time.monotonic()
         self._interrupts = Interrupts(polled=group.is_joined())
@@ -79,6 +80,13 @@ class Loop:
         return (
             left if self.options.steps is None else max(0, min(left, self.options.steps - self.position.step))
         )
+
+    def _steps_at_once(self) -> int:
+        """The host takes about as long to launch a fused `dot` step as a GPU to run it, so a graph holds several."""
+        is_short = self.model.config.interaction == "dot" and self._device.type == "cuda"
+        if not (is_short and self._fused_step) or self._profiler:
+            return 1
+        return max(1, min(_STEPS_AT_ONCE, _ROWS_AT_ONCE // self._batch_size))
 
     def run(self) -> Scores:
         """Train, and return the last validation. An interrupted run is saved before it ends."""
@@ -134,7 +142,9 @@ class Loop:
         stop = min(self.dataset.split, start + (self._last_step - self.position.step) * self._batch_size)
         if stop == start:
             return
-        for batch in self.dataset.batches(start, stop, self._batch_size, self._device):
+        for batch in self.dataset.batches(
+            start, stop, self._steps_at_once() * self._batch_size, self._device
+        ):
             with (
                 self._profiler.step() if self._profiler else contextlib.nullcontext(),
                 self.clock.step(len(batch)),
@@ -171,26 +181,27 @@ class Loop:
         whole_epochs, row = divmod(self.position.row + len(batch), self.dataset.split)
         with self._interrupts.held():  # The weights and the position move together, or not at all.
             if self._fused_step:  # Its backward pass changes the tables, so all of it is held.
-                loss = self._fused_step(batch.dense, batch.sparse, batch.labels)
+                loss = self._fused_step.several(batch.dense, batch.sparse, batch.labels, self._batch_size)
             else:
                 self.optimizer.step()
-            self.position = Position(self.position.step + 1, self.position.epoch + whole_epochs, row)
-            self._unread.append((self.position.step, loss))
+            self.position = Position(
+                self.position.step + loss.numel(), self.position.epoch + whole_epochs, row
+            )
+            self._unread.append(loss)
 
     def _report(self) -> None:
         self._reported_at = time.monotonic()
         if not self._unread:
             return
-        steps, tensors = zip(*self._unread, strict=True)
-        losses = torch.stack(tensors).tolist()
-        for step, loss in zip(steps, losses, strict=True):
+        losses = torch.hstack(self._unread).tolist()
+        for step, loss in enumerate(losses, start=self.position.step + 1 - len(losses)):
             if self._board:
                 self._board.add_scalar("train/loss", loss, step)
             if not loss < _DIVERGED_LOSS:
                 raise self._divergence(f"the loss of step {step:,} is {loss:.3g}")
         self._unread.clear()
         self._bar.set_postfix_str(f"loss {sum(losses) / len(losses):.4f}", refresh=False)
-        self._bar.update(steps[-1] - self._bar.n)
+        self._bar.update(self.position.step - self._bar.n)
 
     def _save(self) -> None:
         """Write a checkpoint, unless it would replace a sound one with a diverged one."""

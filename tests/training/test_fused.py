@@ -6,13 +6,15 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lecture_code import criteo, training
+from lecture_code import criteo, hardware, training
 from lecture_code.kernels import support
 from lecture_code.kernels.parts import matmul
 from lecture_code.models.dlrm import DLRM, DLRMConfig
 from lecture_code.models.dlrm.fused import FusedDLRM
 from lecture_code.training.fused import FusedStep
+from lecture_code.training.loop import Loop
 from lecture_code.training.stepping import make_optimizer
 from tests.promises.checks import poisoned
 from tests.promises.test_other_cards import CARDS, assert_compiles_and_fits
@@ -83,6 +85,38 @@ def test_ragged_batches_between_full_ones(options, device):
     check_steps(
         ODD, device, [16] * 5 + [3, 16], lambda model: torch.optim.SGD(model.parameters(), 0.3, **options)
     )
+
+
+@pytest.mark.parametrize("name", ["dot", "outer"])
+def test_several_steps_at_once_are_those_steps_in_turn(name, device):
+    config = dataclasses.replace(CONFIGS[name], learning_rate=0.01)
+    model = DLRM(config).to(device)
+    exact, start = copy.deepcopy(model).double(), copy.deepcopy(model.state_dict())
+    step, optimizer = FusedStep(model, make_optimizer(model), dtype=torch.float32), make_optimizer(exact)
+    for size in [5] * 5 + [6, 5] if device.type == "cuda" else [5]:  # A GPU captures the fourth call.
+        rows = draw(config, 12, device)
+        batches = zip(*(tensor.split(size) for tensor in rows), strict=True)
+        expected = [eager_step(exact, optimizer, *batch).item() for batch in batches]
+        assert step.several(*rows, size).tolist() == pytest.approx(expected, rel=1e-4)
+    for key, wanted in exact.state_dict().items():
+        assert (model.state_dict()[key] - wanted).norm() <= 1e-2 * (wanted - start[key]).norm(), key
+    with pytest.raises(ValueError, match="batch_size must be at least 1"):
+        step.several(*rows, 0)
+    with pytest.raises(ValueError, match="at most 256 batches of 1,"):
+        step.several(*draw(config, 257, device), 1)
+
+
+def test_a_run_is_the_same_with_several_steps_at_once(tmp_path, monkeypatch):
+    def run(at_once):
+        monkeypatch.setattr(Loop, "_steps_at_once", lambda _: at_once)
+        steps = 23 if hardware.has_gpu() else 4
+        folder = tmp_path / str(at_once)
+        result = train(SPARSE, fused=True, steps=steps, tensorboard=folder, batch_size=8, precision="float32")
+        logged = EventAccumulator(str(folder)).Reload().Scalars("train/loss")
+        assert [event.step for event in logged] == list(range(1, steps + 1))
+        return result.model.state_dict(), [event.value for event in logged]
+
+    torch.testing.assert_close(run(3), run(1), rtol=1e-4, atol=1e-5)
 
 
 def test_large_and_small_batches_take_turns(device):

@@ -82,6 +82,21 @@ def test_counts_cuda_threads_with_wide_loads_updates_and_atomics():
     assert traffic.tensors["total"].item() == 11
 
 
+@pytest.mark.parametrize(
+    ("body", "stores"),
+    [
+        ("out[i] = 2 * x[i];", 1),
+        ("float old = 0; if (i < 4) old = out[i]; out[i] = old + 1;", 1),
+        ("for (int turn = 0; turn < 5; turn++) atomicAdd(out + i, 1.0f);", 5),
+    ],
+)
+def test_a_cuda_store_in_place_counts_once(body, stores):
+    kernel = cuda.Module(f"__global__ void k(const float* x, float* out) {{ int i = threadIdx.x; {body} }}")[
+        "k"
+    ]
+    assert lab.watch(lambda x: kernel(1, 8, x, x), torch.ones(8)).stored() == 32 * stores
+
+
 @pytest.mark.parametrize("shift", [-1, 1, 12])
 def test_an_overrun_is_stopped_even_where_it_lands_in_another_argument(shift):
     memory = torch.zeros(30)

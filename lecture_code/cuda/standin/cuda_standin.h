@@ -113,12 +113,11 @@ STANDIN float __uint_as_float(unsigned x) { return standin::bits_as<float>(x); }
 // ---- Memory ----
 
 // One thread runs at a time, so every update is atomic.
-#define STANDIN_ATOMIC(name, result)                                     \
+#define STANDIN_ATOMIC(name, result)                                        \
     template <class T> STANDIN T name(T* address, standin::Like<T> value) { \
-        T old = *address;                                                \
-        *address = result;                                               \
-        standin::mark_atomic(address);                                   \
-        return old;                                                      \
+        T old = *address, updated = result;                                 \
+        standin::store_atomically(address, &updated, sizeof(T));            \
+        return old;                                                         \
     }
 STANDIN_ATOMIC(atomicAdd, old + value)
 STANDIN_ATOMIC(atomicSub, old - value)

@@ -11,6 +11,7 @@
 #include <ucontext.h>
 
 #include <initializer_list>
+#include <unordered_map>
 
 #include "runtime.h"
 
@@ -94,12 +95,28 @@ void log_access(long argument, size_t address, size_t bytes, Kind kind, void* co
     append(access);
 }
 
+bool is_unchanged(const Access& access) { return first_bytes(access) == access.first_bytes; }
+
 // g++ checks `a[i] += 1` once, as a load. Only this thread has run since, so what has changed, it stored.
+// That store is added to the log, unless the log has it already.
 void settle_log() {
     Log& log = access_log;
-    for (long i = log.settled, end = log.count < log.room ? log.count : log.room; i < end; i++) {
+    long first = log.settled, end = log.count < log.room ? log.count : log.room;
+    while (first < end && (log.entries[first].kind != LOAD || is_unchanged(log.entries[first]))) first++;
+
+    std::unordered_map<long, long> last_store;  // For each byte, its place in the log.
+    for (long i = first; i < end; i++)
+        for (long byte = 0; log.entries[i].kind == STORE && byte < log.entries[i].bytes; byte++)
+            last_store[log.entries[i].address + byte] = i;
+    for (long i = first; i < end; i++) {
         Access access = log.entries[i];
-        if (access.kind == LOAD && first_bytes(access) != access.first_bytes) access.kind = STORE, append(access);
+        if (access.kind != LOAD || is_unchanged(access)) continue;
+        bool is_logged = false;
+        for (long byte = 0; byte < access.bytes; byte++) {
+            auto store = last_store.find(access.address + byte);
+            is_logged |= store != last_store.end() && store->second > i;
+        }
+        if (!is_logged) access.kind = STORE, append(access);
     }
     log.settled = log.count;
 }
@@ -269,12 +286,15 @@ inline void check_access(size_t address, size_t bytes, Kind kind, void* code) {
 
 void standin::barrier() { pause(AT_BARRIER); }
 
-void standin::mark_atomic(const void* address) {
-    Log& log = access_log;
-    if (log.count > log.room) return;
-    long first = log.count;  // The update's own load and store are the last entries.
-    while (first > log.settled && log.entries[first - 1].address == (long)address) first--;
-    if (first < log.count) log.entries[first].kind = ATOMIC, log.count = first + 1;
+void standin::store_atomically(void* address, const void* value, unsigned bytes) {
+    // The loads that the value came from are part of the atomic. A plain store just before it is not.
+    for (Log& log = access_log; log.settled < log.count && log.count <= log.room; log.count--) {
+        const Access& last = log.entries[log.count - 1];
+        if (last.address != (long)address || last.kind != LOAD || !is_unchanged(last)) break;
+    }
+    settle_log();
+    check_access((size_t)address, bytes, ATOMIC, CALLER);
+    memcpy(address, value, bytes);
 }
 
 const standin::Meeting& standin::meet(unsigned mask, unsigned long long value) {

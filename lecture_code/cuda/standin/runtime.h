@@ -16,7 +16,7 @@ extern unsigned lane;
 extern char dynamic_shared[];
 
 void barrier();
-void mark_atomic(const void* address);
+void store_atomically(void* address, const void* value, unsigned bytes);
 const Meeting& meet(unsigned mask, unsigned long long value);
 [[noreturn]] void fail_assertion(const char* condition);
 

@@ -99,7 +99,8 @@ def look_like_values(words: list[str]) -> bool:
     others = [
         word for word in words if not (word in MISSING or _NUMBER.fullmatch(word) or _HEX.fullmatch(word))
     ]
-    return all(map(_HEX_DIGITS.fullmatch, others)) or len(words) - len(others) > max(len(others) + 1, 7)
+    mostly_values = len(words) - len(others) > max(len(others) + 1, 7)
+    return bool(words) and (mostly_values or all(map(_HEX_DIGITS.fullmatch, others)))
 
 
 def _decimal(text: str) -> Decimal:

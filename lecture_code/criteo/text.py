@@ -185,7 +185,7 @@ def _fault(number: int, line: str, cells: list[str], table: _Table) -> str | Non
         elif len(cells) > table.width:
             cause = "it has a separator too many, or two rows have run together"
         else:
-            cause = "it is cut short, has lost a separator, or is no row" + f" (it begins {line[:24]!r})"
+            cause = f"it is cut short, has lost a separator, or is no row (it begins {line[:24]!r})"
         column = min(len(cells), table.width) + 1
         return f"line {number}, column {column}: the row has {len(cells)} columns, not {table.width}; {cause}"
     for at in table.layout.spare:

@@ -63,6 +63,7 @@ FORMS = {
     "sample tar": lambda rows: tarred({"./dac_sample.txt": text(rows), "license.txt": "Terms"}),
     "zip": lambda rows: zipped({"mine.csv": text(rows, ","), "__MACOSX/._mine.csv": "x"}),
     "utf-16": lambda rows: text([HEADER, *rows]).encode("utf-16"),
+    "underlined title": lambda rows: "Clicks\n======\n" + text(rows),
     "no last newline": lambda rows: text(rows)[:-1],
     "floats": lambda rows: text(
         [HEADER, *([r[0], *(c and c + ".0" for c in r[1:14]), *r[14:]] for r in rows)], ","

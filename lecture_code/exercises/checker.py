@@ -62,7 +62,7 @@ def examine(exercise: Exercise, function: Callable[..., Any], seed: int) -> Repo
 
 def _reported(exercise: Exercise, run: Callable[[], Report]) -> Report:
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(0)
             return run()
     except Fault as fault:
@@ -152,8 +152,8 @@ def _ask(question: Question, function: Callable[..., Any], seed: int) -> Report:
     rng, names = random.Random(seed), inspect.signature(question.answer).parameters
     cases = sorted((question.draw(rng) for _ in range(30)), key=lambda case: len(repr(case)))
     try:
-        given = [function(*_copied(case)) for case in cases]
-    except Exception as error:
+        given = [_as_number(function(*_copied(case))) for case in cases]
+    except (Exception, SystemExit) as error:
         raise fault_of(error) from None
     for case, found in zip(cases, given, strict=True):
         if not _agree(found, question.answer(*case)):
@@ -172,6 +172,10 @@ def _ask(question: Question, function: Callable[..., Any], seed: int) -> Report:
 
 def _copied(case: tuple[Any, ...]) -> list[Any]:
     return [list(value) if isinstance(value, list) else value for value in case]
+
+
+def _as_number(found: Any) -> Any:
+    return found.item() if isinstance(found, torch.Tensor) and not found.ndim else found
 
 
 def _agree(found: Any, expected: Any) -> bool:

@@ -82,7 +82,16 @@ def _check_who_worked(trial: Trial) -> None:
 
 def _check_inputs(trial: Trial) -> None:
     for name, before in list(trial.originals.items())[trial.task.in_place :]:
-        if isinstance(before, Tensor) and (changed := trial.arguments[name].detach() != before).any():
+        if not isinstance(before, Tensor):
+            continue
+        after = trial.arguments[name].detach()
+        if after.shape != before.shape:
+            raise Fault(
+                "changed input",
+                f"The call changed the shape of {name} to {list(after.shape)}. A method whose name ends in `_` "
+                "changes the caller's tensor.",
+            )
+        if (changed := (after != before) & ~(after.isnan() & before.isnan())).any():
             raise Fault(
                 "changed input",
                 f"The call changed {name}, first at {changed.nonzero()[0].tolist()}. The caller may need it again, "
@@ -114,6 +123,12 @@ def _touched(trial: Trial, tensor: Tensor, kinds: tuple[str, ...]) -> Tensor:
             found |= np.isin(addresses_of(tensor), touches.accesses(*kinds)[0])
             found |= bool(touches.counted[kinds[0]])  # An operator of PyTorch's is taken to touch them all.
     return torch.from_numpy(found)
+
+
+def _is_near(actual: Tensor, exact: Tensor, wrong: Tensor) -> bool:
+    """Whether rounding or an overflow could have made the difference."""
+    actual, exact = actual.double(), exact.double()
+    return bool(actual[wrong].isinf().any() or (actual - exact)[wrong].abs().max() < 0.25 * exact.abs().max())
 
 
 def _explain(trial: Trial, name: str, wrong: Tensor, passes: Passes) -> Fault:
@@ -156,15 +171,18 @@ def _explain(trial: Trial, name: str, wrong: Tensor, passes: Passes) -> Fault:
             "padding leaks",
             f"A masked load without `other=` leaves its spare lanes undefined, and they reach the result. {seen}",
         )
-    near = actual[wrong].isinf().any() or (actual - exact)[wrong].abs().max() < 0.25 * exact.abs().max()
-    if "half sum" in events and near and passes(replace(case, dtype=torch.float32), True):
+    if (
+        "half sum" in events
+        and _is_near(actual, exact, wrong)
+        and passes(replace(case, dtype=torch.float32), True)
+    ):
         return Fault(
             "half-precision accumulation",
             f"It is right in float32, but here it adds in 16 bits, which round at every step and overflow early. "
             f"Convert to float32 right after loading. {seen}",
         )
+    gathered = any(isinstance(t, Tensor) and not t.is_floating_point() for t in trial.arguments.values())
     for argument, tensor in trial.arguments.items():
-        gathered = any(isinstance(t, Tensor) and not t.is_floating_point() for t in trial.arguments.values())
         if isinstance(tensor, Tensor) and not gathered and (unread := ~_touched(trial, tensor, READS)).any():
             return Fault(
                 "input never read",
@@ -186,7 +204,8 @@ def _explain(trial: Trial, name: str, wrong: Tensor, passes: Passes) -> Fault:
                 )
     if any(launch.shared is not None and len(launch.shared) for launch in trial.traffic.launches):
         seen += (
-            " If a warp's lanes pass values through shared memory, they need __syncwarp() between the steps."
+            " Threads that pass values through shared memory need __syncthreads() between the steps, or "
+            "__syncwarp() if they are in one warp."
         )
     return Fault("wrong values", seen)
 

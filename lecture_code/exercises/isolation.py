@@ -79,7 +79,8 @@ def in_new_interpreter(generate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     Once a process has used CUDA or autograd's threads, autograd and `torch.compile` fail in its forked children.
     """
     reader, writer = os.pipe()
-    command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({writer})"]
+    # -P keeps the current folder off the path, where a student's random.py would hide Python's own.
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({writer})"]
     settings = os.environ | hardware.WITHOUT_GPU | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         os.fdopen(reader, "rb") as items,

@@ -13,10 +13,13 @@ def _conflict(
     """The places of a write, and of another's access to the same address."""
     if not (len(writes) and len(others)):
         return None
-    order = np.argsort(writes, kind="stable")
-    match = order[np.minimum(np.searchsorted(writes[order], others), len(writes) - 1)]
-    clashes = np.flatnonzero((writes[match] == others) & (writers[match] != doers))
-    return (int(match[clashes[0]]), int(clashes[0])) if len(clashes) else None
+    order = np.lexsort((writers, writes))
+    # Atomics give an address many writers. If they are not all the same one, the least or the greatest is another.
+    for places in np.searchsorted(writes[order], others), np.searchsorted(writes[order], others, "right") - 1:
+        match = order[places.clip(0, len(writes) - 1)]
+        if len(clashes := np.flatnonzero((writes[match] == others) & (writers[match] != doers))):
+            return int(match[clashes[0]]), int(clashes[0])
+    return None
 
 
 def _element_name(touches: Touches, address: int) -> str:

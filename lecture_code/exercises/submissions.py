@@ -1,5 +1,7 @@
 """Finds students' files, and runs as much of each as it takes to define the answers."""
 
+import __future__
+
 import ast
 import contextlib
 import json
@@ -70,6 +72,7 @@ def load(path: Path, wanted: Collection[str], scratch: Path) -> Loaded:
             sources = _needed(_cells(path), wanted)
     except (OSError, ValueError, SyntaxError, RecursionError) as error:
         return Loaded({}, [f"{path.name} cannot be read: {error}"], ran=False)
+    futures = 0  # A `from __future__ import annotations` has to reach the statements after it.
     for label, source in sources.items():
         copy = scratch / f"{uuid.uuid4().hex}.py"  # Triton reads a kernel's source from its file.
         copy.write_text(source, encoding="utf-8")
@@ -82,8 +85,10 @@ def load(path: Path, wanted: Collection[str], scratch: Path) -> Loaded:
         for statement in statements:
             try:
                 imports = isinstance(statement, ast.Import | ast.ImportFrom)  # A library must see the truth.
+                code = compile(ast.Module([statement], []), str(copy), "exec", futures)
+                futures |= code.co_flags & __future__.annotations.compiler_flag
                 with contextlib.nullcontext() if imports else as_if_on_a_gpu():
-                    exec(compile(ast.Module([statement], []), str(copy), "exec"), loaded.names)
+                    exec(code, loaded.names)
             except (Exception, SystemExit) as error:
                 loaded.errors.append(f"{label}, line {statement.lineno}: {type(error).__name__}: {error}")
         for name in wanted:
@@ -129,5 +134,6 @@ def _binds_and_uses(source: str, wanted: Collection[str]) -> tuple[set[str], set
         while tables:
             tables += (table := tables.pop()).get_children()
             uses |= {s.get_name() for s in table.get_symbols() if s.is_referenced() and s.is_global()}
-        return binds | ({"*"} if "import *" in source else set()), uses
+        affects_all = "import *" in source or "from __future__" in source
+        return binds | ({"*"} if affects_all else set()), uses
     return {name for name in wanted if name in source}, set()  # It is run, so that its error is reported.

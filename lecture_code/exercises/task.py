@@ -41,7 +41,8 @@ class Task(Exercise):
 
     reference: Callable[..., Any]
     draw: Callable[..., tuple[Any, ...]]  # (rand, *a size) -> the arguments; `rand(*shape)` makes a tensor
-    sizes: Sequence[tuple[int, ...]]  # From small to large. The budget of bytes holds for the last.
+    # From small to large. The budget of bytes holds for the last, and a failure is shrunk through the sizes between.
+    sizes: Sequence[tuple[int, ...]]
     language: Literal["Triton", "CUDA C++", "PyTorch"] = "Triton"
     dtypes: Sequence[torch.dtype] = (torch.float32,)
     strided: bool = False

@@ -59,9 +59,10 @@ def run_trial(task: Task, function: Callable[..., Any], case: Case, seed: int, s
             for name, value in zip(names, values, strict=True)
         }
 
-    plain = task.reference(*fresh().values())
-    generator = torch.Generator().manual_seed(seed + 1)
-    grad_out = torch.randn(plain.shape, generator=generator).to(plain.dtype) if task.gradients else None
+    grad_out = None
+    if task.gradients:
+        plain = task.reference(*fresh().values())
+        grad_out = torch.randn(plain.shape, generator=torch.Generator().manual_seed(seed + 1)).to(plain.dtype)
     eager = _outputs(task, task.reference, fresh(), grad_out)
     exact = _outputs(
         task, task.reference, fresh(Tensor.double), None if grad_out is None else grad_out.double()
@@ -95,8 +96,7 @@ def _outputs(
         for name, value in arguments.items()
         if task.gradients and _is_float(value)
     }
-    with torch.set_grad_enabled(task.gradients or torch.is_grad_enabled()):
-        result = function(*arguments.values())
+    result = function(*arguments.values())
     if task.in_place:
         return dict([next(iter(arguments.items()))])
     if isinstance(result, tuple | list):

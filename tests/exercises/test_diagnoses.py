@@ -1,8 +1,9 @@
 """Known-wrong answers get the right diagnosis, and right ones pass however they are written."""
 
 import pytest
+import torch
 
-from lecture_code import exercises
+from lecture_code import cuda, exercises
 
 
 def edited(name, *changes):
@@ -68,6 +69,15 @@ WRONG = [
             "    if tl.program_id(0) == 0:\n        tl.store(out_ptr + col, 0.0, col < cols)\n    tl.atomic_add",
         ),
     ),
+    (
+        "race between programs",
+        edited(
+            "cuda_dot", "new_zeros", "new_empty", "atomicAdd(", "if (blockIdx.x == 0) *out = 0; atomicAdd("
+        ),
+    ),
+    ("changed input", edited("look_up_all", "sizes.cumsum(0)", "sizes.unsqueeze_(0).cumsum(1)")),
+    ("graph break", edited("clip_rows", "    return", "    torch._dynamo.graph_break()\n    return")),
+    ("raised an error", ("floor_us", "def floor_us(*_): raise SystemExit")),
     ("output not zeroed", edited("column_sums", "new_zeros", "new_empty")),
     ("changed input", edited("bias_relu", "torch.empty_like(x)", "x")),
     ("changed input", edited("silu_backward", "torch.empty_like(x)", "grad_out")),
@@ -128,6 +138,18 @@ WRONG = [
     ("wrong values", edited("row_max", '[BLOCK], -float("inf")', "[BLOCK], -1e4")),
     ("missing barrier", edited("cuda_transpose", "__syncthreads();", "")),
     ("missing barrier", edited("cuda_row_max", "__syncthreads();", "")),
+    (
+        "missing barrier",
+        edited(
+            "cuda_dot",
+            "if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;",
+            "if (threadIdx.x == 0) warp_sums[0] = 0;",
+            "if (threadIdx.x > 0) return;",
+            "if (threadIdx.x % 32 == 0) atomicAdd(warp_sums, sum); if (threadIdx.x > 0) return;",
+            "for (int warp = 1; warp < 8; warp++) sum += warp_sums[warp];",
+            "sum = warp_sums[blockIdx.y];",
+        ),
+    ),
     (
         "endless loop",
         edited(
@@ -197,6 +219,7 @@ RIGHT = [
     ),
     edited("cuda_bias_relu", "__global__", "#include <cuda_runtime.h>\n__global__"),
     edited("gated_linear", "64", "32"),
+    edited("eager_bytes", "n * itemsize", "torch.tensor(n) * itemsize"),
     edited("cuda_row_max", "if (threadIdx.x >= 32) return;", "__syncthreads();"),
 ]
 
@@ -218,6 +241,37 @@ def test_a_right_answer_passes(answer, report_on):
 def test_every_autotuned_configuration_is_tried(report_on):
     report = report_on(*tuned("256"))
     assert report.verdict == "output never written" and "configuration 1" in report.case
+
+
+def test_gradients_are_checked_where_the_reader_has_turned_them_off(report_on):
+    with torch.no_grad():
+        assert report_on(*edited("trainable_bias_relu"))
+
+
+def test_a_private_task_may_take_nan_and_give_booleans():
+    task = exercises.Task(
+        name="is_nan",
+        statement="",
+        language="CUDA C++",
+        reference=lambda x: x.isnan(),
+        draw=lambda rand, n: (rand(n).log(),),
+        sizes=[(30,)],
+    )
+
+    def answer(comparison):
+        kernel = cuda.Module(
+            f"__global__ void k(const float* x, bool* out) {{ int i = threadIdx.x; out[i] = {comparison}; }}"
+        )["k"]
+
+        def is_nan(x):
+            kernel(1, len(x), x, out := torch.empty(len(x), dtype=torch.bool))
+            return out
+
+        return is_nan
+
+    assert exercises.check(task, answer("x[i] != x[i]"))
+    with pytest.raises(exercises.Mistake, match="wrong values"):
+        exercises.check(task, answer("x[i] > 0"))
 
 
 def test_the_failing_case_is_shrunk_and_the_line_is_quoted(report_on):

@@ -105,6 +105,14 @@ def test_a_later_cell_may_reuse_a_kernels_name(tmp_path):
     assert not reports[2].message
 
 
+def test_lazy_annotations_and_a_file_named_like_a_module_in_the_current_folder(tmp_path, monkeypatch):
+    future, answer = "from __future__ import annotations\n", COUNT.replace("-> int", "-> Undefined")
+    (tmp_path / "random.py").write_text(future + answer)
+    (tmp_path / "cells.ipynb").write_text(notebook(future, answer))
+    monkeypatch.chdir(tmp_path)
+    assert verdicts(tmp_path, ["eager_bytes"]) == {"cells": ["passed"], "random": ["passed"]}
+
+
 def test_the_table_and_the_json():
     reports = [
         exercises.Report("eager_bytes", "wrong answer", "\x1b[2J"),

@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lecture_code.threads import cores
+
 TIMEOUT_S = 300.0
 
 
@@ -85,8 +87,7 @@ def examine(timeout_s: float = TIMEOUT_S) -> Iterator[Finding]:
     """Yield a finding for each back end and optional tool. A back end has `timeout_s` seconds to answer."""
     if not 0 < timeout_s <= 86_400:
         raise ValueError(f"the timeout must be above 0 and at most 86,400 seconds, got {timeout_s}")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(cores) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         yield from pool.map(lambda back_end: _try_back_end(back_end, timeout_s), _BACK_ENDS)
     for name, advice in _TOOLS.items():
         yield _try_tool(name, advice)

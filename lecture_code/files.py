@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
+
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:

@@ -10,7 +10,7 @@ import lecture_code
 PACKAGE = Path(lecture_code.__file__).parent
 # A part may import those on the rows above its own.
 LAYERS = (
-    ("files", "hardware", "resources", "threads"),
+    ("files", "hardware", "machine", "resources", "threads"),
     ("kernels", "criteo", "export", "workspace"),
     ("cuda",),
     ("lab", "models", "doctor"),

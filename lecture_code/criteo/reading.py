@@ -2,19 +2,18 @@
 
 import contextlib
 import operator
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
+from lecture_code import machine
 from lecture_code.criteo.log import ClickLog, to_log
 from lecture_code.criteo.parquet import is_parquet, parquet_batches, parquet_rows
 from lecture_code.criteo.text import text_batches
+from lecture_code.files import PathLike
 from lecture_code.threads import map_ahead
 
-PathLike = str | os.PathLike[str]
 _PEAK_BYTES_PER_ROW = 700  # as Arrow columns and as tensors at once, with some to spare
 
 
@@ -24,7 +23,7 @@ def read(path: PathLike) -> ClickLog:
     Anything damaged or ambiguous raises a ValueError that names the line, the column and the cause.
     """
     path = existing_file(path)
-    limit = _memory_bytes() // _PEAK_BYTES_PER_ROW
+    limit = machine.memory_bytes() // _PEAK_BYTES_PER_ROW
     known = count_rows(path) if is_parquet(path) else 0
     gathered, rows = [], 0
     for batch in batches(path):
@@ -113,12 +112,6 @@ def existing_file(path: PathLike) -> Path:
     if not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save the log to a file")
     return path
-
-
-def _memory_bytes() -> int:
-    if sys.platform == "win32":
-        return sys.maxsize
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextlib.contextmanager

@@ -181,4 +181,7 @@ def _as_number(found: Any) -> Any:
 def _agree(found: Any, expected: Any) -> bool:
     if isinstance(expected, str):
         return isinstance(found, str) and found == expected
-    return isinstance(found, numbers.Real) and math.isclose(found, expected, rel_tol=1e-9)
+    try:
+        return isinstance(found, numbers.Real) and math.isclose(found, expected, rel_tol=1e-9)
+    except OverflowError:  # An int too large for a float.
+        return False

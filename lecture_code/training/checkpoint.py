@@ -23,10 +23,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lecture_code.distributed import ShardedDLRM, group
-from lecture_code.files import atomic_write
+from lecture_code.files import PathLike, atomic_write
 from lecture_code.models.dlrm import DLRM, DLRMConfig
 from lecture_code.training.dataset import Dataset
-from lecture_code.training.options import PathLike
 
 FORMAT = 1
 _TABLES = "embeddings.weight"

@@ -1,6 +1,5 @@
 """A click log as training sees it: checked once, split four to one, and served in batches, a chunk at a time."""
 
-import os
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,15 +11,15 @@ from tqdm import tqdm
 from lecture_code import criteo
 from lecture_code.criteo import ClickLog, reading
 from lecture_code.criteo.log import to_columns
-from lecture_code.threads import map_ahead
+from lecture_code.threads import cores, map_ahead
 
 MIN_ROWS = 10  # so that the last fifth can hold a click and a non-click
 SYNTHETIC_ROWS = 200_000
 MAX_SYNTHETIC_ROWS = 2_000_000  # A synthetic log is kept in memory.
 _CHUNK_ROWS = 65_536
 _GPU_CHUNK_ROWS = 131_072  # A row group of our parquet files.
-_THREADS = min(os.cpu_count() or 1, 8)
-_GPU_THREADS = min(os.cpu_count() or 1, 12)
+_THREADS = min(cores(), 8)
+_GPU_THREADS = min(cores(), 12)
 _CLASSES = ("row without a click", "click")
 
 

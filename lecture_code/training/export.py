@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
-from lecture_code.files import atomic_write
+from lecture_code.files import PathLike, atomic_write
 from lecture_code.models.dlrm import DLRM
 from lecture_code.training.memory import weight_bytes
-from lecture_code.training.options import PathLike
 
 _INLINE_BYTES = 2**30  # An ONNX file cannot exceed 2 GB, and is copied whole in memory while it is written.
 

@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
 import torch
 
-from lecture_code import hardware
+from lecture_code import hardware, machine
 from lecture_code.distributed import group, place_tables
 from lecture_code.models.dlrm import DLRMConfig
 
 _ADVICE = "use smaller tables or layers, or a smaller batch size"
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def weight_bytes(config: DLRMConfig) -> int:
@@ -67,11 +64,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # No such file, or "max" for no limit.
-            free = min(free, int(path.read_text()) - psutil.Process().memory_info().rss)
-    return free
+    return machine.free_bytes()
 
 
 def check_fits(

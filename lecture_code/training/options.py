@@ -1,7 +1,6 @@
 """What a training run is asked to do."""
 
 import operator
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +8,8 @@ import torch
 
 from lecture_code import hardware
 from lecture_code.distributed.group import TIMEOUT, check_timeout
+from lecture_code.files import PathLike
 from lecture_code.models.dlrm import DLRMConfig
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)

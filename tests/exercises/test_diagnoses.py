@@ -78,6 +78,7 @@ WRONG = [
     ("changed input", edited("look_up_all", "sizes.cumsum(0)", "sizes.unsqueeze_(0).cumsum(1)")),
     ("graph break", edited("clip_rows", "    return", "    torch._dynamo.graph_break()\n    return")),
     ("raised an error", ("floor_us", "def floor_us(*_): raise SystemExit")),
+    ("wrong answer", ("floor_us", "def floor_us(*_): return 10**400")),
     ("output not zeroed", edited("column_sums", "new_zeros", "new_empty")),
     ("changed input", edited("bias_relu", "torch.empty_like(x)", "x")),
     ("changed input", edited("silu_backward", "torch.empty_like(x)", "grad_out")),

@@ -16,6 +16,7 @@ from lecture_code.threads import map_ahead
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"lecture_code.format_version"
+_COMPRESSION = "lz4"  # zstd makes a file a fifth smaller, but a third slower to decode.
 # Threads queue for Python's lock several times for each batch, so the batches are large.
 _BATCH_ROWS = 2**17
 # A thread holds a whole row group: 42 MB at this size, which is the one we write.
@@ -76,7 +77,7 @@ def write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> 
     schema = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
     with (
         path.open("wb") as file,
-        pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
+        pq.ParquetWriter(file, schema, compression=_COMPRESSION, write_page_checksum=True) as writer,
     ):
         for table in tables:
             writer.write_table(table)

@@ -19,7 +19,7 @@ MAX_SYNTHETIC_ROWS = 2_000_000  # A synthetic log is kept in memory.
 _CHUNK_ROWS = 65_536
 _GPU_CHUNK_ROWS = 131_072  # A row group of our parquet files.
 _THREADS = min(cores(), 8)
-_GPU_THREADS = min(cores(), 12)
+_GPU_THREADS = min(cores(), 16)
 _CLASSES = ("row without a click", "click")
 
 

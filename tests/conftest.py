@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def plans_at_once(monkeypatch):
+    """On a GPU, every call but the first of its layout follows a plan."""
+    if dispatch := sys.modules.get("lecture_code.kernels.parts.dispatch"):
+        monkeypatch.setattr(dispatch, "CALLS_BEFORE_A_PLAN", 0)
+        dispatch.forget_plans()
 
 
 @pytest.fixture(scope="session")

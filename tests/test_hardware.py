@@ -35,14 +35,15 @@ def test_the_variable_overrides_the_choice(t4, monkeypatch):
 
 def test_tiles_and_training_suit_a_t4(t4, monkeypatch):
     from lecture_code import training
-    from lecture_code.kernels.parts import matmul
+    from lecture_code.kernels.parts import tiling
 
-    card = SimpleNamespace(shared_memory_per_block_optin=64 * 1024)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    on_the_card = SimpleNamespace(is_cpu=False, dtype=torch.float16, device=torch.device("cuda"))
-    assert matmul.matmul_tiling(on_the_card, 8192, 4096, 4096).blocks == (64, 64, 64)
-    card.shared_memory_per_block_optin = 227 * 1024
-    assert matmul.matmul_tiling(on_the_card, 8192, 4096, 4096).blocks == (128, 256, 64)
+    facts = SimpleNamespace(
+        shared_memory_per_block_optin=64 * 1024, multi_processor_count=40, major=7, minor=5
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
+    assert tiling._card.__wrapped__(torch.device("cuda")) == tiling.Card(
+        sms=40, shared_bytes=64 * 1024, arch=75
+    )
     assert training.Options(fused=True).dtype == torch.float32
 
 

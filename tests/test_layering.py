@@ -103,4 +103,9 @@ def test_one_module_asks_whether_there_is_a_gpu():
 def test_few_modules_use_the_private_names_of_torch_and_triton():
     private = r"(torch|triton|tl)(\.\w+)*\._(?!_)"
     users = {file for file in files_that_use(private) if not file.startswith("lab/interpreter/")}
-    assert users <= {"kernels/support.py", "kernels/parts/dispatch.py", "models/stock.py", "lab/internals.py"}
+    assert users <= {
+        "kernels/parts/plans.py",
+        "kernels/parts/dispatch.py",
+        "models/stock.py",
+        "lab/internals.py",
+    }

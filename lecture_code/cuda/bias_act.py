@@ -3,13 +3,13 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lecture_code.cuda.module import Kernel, Module
 from lecture_code.cuda.signature import TYPE_NAMES
 from lecture_code.cuda.source import CSRC
 from lecture_code.kernels.bias_act import (
+    BIAS_ACT_LAUNCHERS,
     BiasAct,
     backward_formula,
     backward_outputs,
@@ -18,7 +18,8 @@ from lecture_code.kernels.bias_act import (
     forward_output,
 )
 from lecture_code.kernels.parts.activations import ACTIVATIONS
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.partial_sums import add_partials
 from lecture_code.kernels.support import as_rows, cdiv
 
 THREADS = 256
@@ -81,9 +82,13 @@ def _backward(grad_out: Tensor, saved: Tensor | None, activation: str | None) ->
         grad_out, saved, grad_z, column_sums, rows, cols, grad_out.stride(0), STRIP_ROWS,
         ACTIVATIONS.index(activation),
     )  # fmt: skip
-    return grad_z, torch.sum(column_sums, dim=0, out=grad_bias)
+    return grad_z, add_partials(grad_bias, column_sums)
 
 
+BIAS_ACT_LAUNCHERS["CUDA"] = _forward, _backward
+
+
+@planned
 def bias_act(
     x: Tensor,
     bias: Tensor | None = None,
@@ -95,5 +100,5 @@ def bias_act(
     """`act(x + scale * other + bias)`, where `act` is "relu", "sigmoid", "gelu" (the tanh form) or None."""
     arguments = check_arguments(x, bias, other, scale, activation)
     if needs_grad(x, bias, other):
-        return record(BiasAct, *arguments, (_forward, _backward))
+        return record(BiasAct, *arguments, "CUDA")
     return _forward(*arguments)

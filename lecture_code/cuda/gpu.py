@@ -15,7 +15,7 @@ from lecture_code.cuda.frontend.prelude import INCLUDE
 from lecture_code.cuda.frontend.selection import Rejected, Selection
 from lecture_code.cuda.signature import REFLECTION, Signature, addresses, reflected
 from lecture_code.cuda.source import Source
-from lecture_code.kernels.support import current_stream
+from lecture_code.kernels.parts.plans import current_stream, is_recording, note_launch
 
 
 @functools.cache
@@ -91,14 +91,23 @@ class GpuKernel:
         if self._device != torch.cuda.current_device():
             with torch.cuda.device(self._device):
                 return self.launch(grid, block, shared, args)
-        values, stream = self._signature.convert(args), _core_stream(self._device)
+        values = self._signature.convert(args)
         if shared > self._shared_limit:
             self._allow_shared(shared)
         if 0 in grid:
             return None
         if self._signature.has_structs:
             return self._launch_with_structs(grid, block, shared, values)
-        return _core().launch(stream, _config(grid, block, shared), self._kernel, *values)
+        if is_recording():
+            given = (
+                arg if isinstance(arg, torch.Tensor) else value
+                for arg, value in zip(args, values, strict=True)
+            )
+            note_launch(self._run, _config(grid, block, shared), *given)
+        return self._run(_config(grid, block, shared), *values)
+
+    def _run(self, config: Any, *values: Any) -> None:
+        _core().launch(_core_stream(self._device), config, self._kernel, *values)
 
     def _launch_with_structs(
         self, grid: tuple[int, ...], block: tuple[int, ...], shared: int, values: Sequence[Any]
@@ -106,7 +115,7 @@ class GpuKernel:
         """`cuda.core` passes only numbers."""
         from cuda.bindings import driver
 
-        pointers, stream = addresses(values), current_stream(self._device)
+        pointers, stream = addresses(values), int(_core_stream(self._device).handle)
         (status,) = driver.cuLaunchKernel(
             int(self._kernel.handle), *grid, *block, shared, stream, ctypes.addressof(pointers), 0
         )

@@ -8,8 +8,14 @@ from torch import Tensor
 from lecture_code.cuda.module import Kernel, Module
 from lecture_code.cuda.signature import TYPE_NAMES
 from lecture_code.cuda.source import CSRC
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque
-from lecture_code.kernels.row_sum import RowSum, check_arguments, forward_formula, forward_output
+from lecture_code.kernels.parts.dispatch import needs_grad, opaque, planned, record
+from lecture_code.kernels.row_sum import (
+    ROW_SUM_LAUNCHERS,
+    RowSum,
+    check_arguments,
+    forward_formula,
+    forward_output,
+)
 from lecture_code.kernels.support import as_rows, cdiv, next_power_of_2
 
 THREADS = 256
@@ -48,7 +54,11 @@ def _forward(x: Tensor, dtype: torch.dtype, scale: float, shift: float) -> Tenso
     return out
 
 
+ROW_SUM_LAUNCHERS["CUDA"] = _forward
+
+
+@planned
 def row_sum(x: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
     """`(x * scale).sum(-1) + shift`."""
     arguments = check_arguments(x, scale, shift)
-    return RowSum.apply(*arguments, _forward) if needs_grad(x) else _forward(*arguments)
+    return record(RowSum, *arguments, "CUDA") if needs_grad(x) else _forward(*arguments)

@@ -29,7 +29,7 @@ from lecture_code.kernels.parts.attention_tiles import (
     store_block,
     suits_attention_tma,
 )
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import as_dropout, check_dropout, draw_seed, dropout_gain, is_kept
 from lecture_code.kernels.parts.matmul import add_dot
 from lecture_code.kernels.support import check_shape, check_tensors, launch
@@ -298,7 +298,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class FusedAttention(torch.autograd.Function):
+class FusedAttention(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, dropout_p: float, causal: bool
@@ -334,6 +334,7 @@ def _four_dimensions(x: Tensor) -> Tensor:
     return x.flatten(0, -4) if x.ndim > 3 else x[(None,) * (4 - x.ndim)]
 
 
+@planned
 def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0) -> Tensor:
     """`dropout(softmax(q kᵀ / √size)) v` for [batch, heads, length, size], or for other leading dimensions.
 

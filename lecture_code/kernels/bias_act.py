@@ -15,10 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.activations import activate, activation_backward, check_activation, gelu_slope
-from lecture_code.kernels.parts.dispatch import is_traced, needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, is_traced, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.tiling import cover
 from lecture_code.kernels.support import (
     as_rows,
-    cdiv,
     check_broadcasts,
     check_number,
     check_shape,
@@ -28,7 +29,6 @@ from lecture_code.kernels.support import (
     launch,
     promoted_dtype,
     tile_indices,
-    tile_shape,
 )
 
 
@@ -121,6 +121,7 @@ def forward_output(x: Tensor, bias: Tensor | None, other: Tensor | None, *_: Any
     return torch.empty_like(x, dtype=promoted_dtype(x, other, bias), memory_format=torch.contiguous_format)
 
 
+@planned
 def _launch_into(
     out: Tensor, x: Tensor, bias: Tensor | None, other: Tensor | None, scale: float, activation: str | None
 ) -> None:
@@ -128,11 +129,11 @@ def _launch_into(
         other = as_rows(other if other.shape == x.shape else other.expand_as(x))
     x = as_rows(x)
     rows, cols = x.shape
-    programs, block_rows, block_cols = tile_shape(rows, cols, elements=1024, max_cols=1024)
+    tile = cover(rows, cols, elements=1024, max_cols=1024)
     launch(
-        bias_act_kernel, programs, x, other, None if bias is None else bias.contiguous(), out,
+        bias_act_kernel, tile.programs, x, other, None if bias is None else bias.contiguous(), out,
         rows, cols, x.stride(0), 0 if other is None else other.stride(0), scale,
-        activation, block_rows, block_cols,
+        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
     )  # fmt: skip
 
 
@@ -171,26 +172,29 @@ def _backward(grad_out: Tensor, saved: Tensor | None, activation: str | None) ->
     grad_out = as_rows(grad_out)
     rows, cols = grad_out.shape
     # Tall tiles leave few partial sums.
-    programs, block_rows, block_cols = tile_shape(rows, cols, elements=4096, max_cols=64)
-    column_sums = grad_bias.new_empty(cdiv(rows, block_rows), cols)
+    tile = cover(rows, cols, elements=4096, max_cols=64)
+    column_sums = grad_bias.new_empty(tile.down, cols)
     launch(
-        bias_act_backward_kernel, programs, grad_out, None if saved is None else saved.contiguous(),
-        grad_z, column_sums, rows, cols, grad_out.stride(0), activation, block_rows, block_cols,
+        bias_act_backward_kernel, tile.programs, grad_out, None if saved is None else saved.contiguous(),
+        grad_z, column_sums, rows, cols, grad_out.stride(0),
+        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
     )  # fmt: skip
-    return grad_z, torch.sum(column_sums, dim=0, out=grad_bias)
+    return grad_z, add_partials(grad_bias, column_sums)
 
 
 # ---- Autograd ----
 
 
-class BiasAct(torch.autograd.Function):
-    """`launchers` is the pair (forward, backward), so that the CUDA version can bring its own kernels."""
+BIAS_ACT_LAUNCHERS = {"Triton": (_forward, _backward)}  # The CUDA version adds its own.
 
+
+class BiasAct(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, other: Tensor | None,
-        scale: float, activation: str | None, launchers: tuple[Any, Any],
+        scale: float, activation: str | None, language: str,
     ) -> Tensor:  # fmt: skip
+        launchers = BIAS_ACT_LAUNCHERS[language]
         out = launchers[0](x, bias, other, scale, activation)
         ctx.scale, ctx.activation, ctx.launchers = scale, activation, launchers
         ctx.other_shape = None if other is None else other.shape
@@ -232,6 +236,7 @@ def check_arguments(
     return x, bias, other, check_number("scale", scale), activation
 
 
+@planned
 def bias_act(
     x: Tensor,
     bias: Tensor | None = None,
@@ -243,7 +248,7 @@ def bias_act(
     """`act(x + scale * other + bias)`, where `act` is "relu", "sigmoid", "gelu" (the tanh form) or None."""
     arguments = check_arguments(x, bias, other, scale, activation)
     if needs_grad(x, bias, other):
-        return record(BiasAct, *arguments, (_forward, _backward))
+        return record(BiasAct, *arguments, "Triton")
     return _forward(*arguments)
 
 

@@ -16,8 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.alignment import split_at_16
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
+from lecture_code.kernels.parts.tiling import card_of
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -26,7 +27,6 @@ from lecture_code.kernels.support import (
     check_tensors,
     launch,
     next_power_of_2,
-    wants_huge_tiles,
 )
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -151,7 +151,7 @@ def cross_entropy_backward_kernel(
 def _logits_tile(logits: Tensor) -> tuple[int, int]:
     """(rows, columns). Short rows share a tile, and a long one takes several."""
     block_cols, elements = max(next_power_of_2(logits.shape[1]), 32), 4096
-    if wants_huge_tiles(logits):
+    if card_of(logits).interpreted:
         elements = min(next_power_of_2(logits.shape[0]) * block_cols, 2**18)
     block_cols = min(block_cols, elements)
     return elements // block_cols, block_cols
@@ -210,7 +210,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class CrossEntropy(torch.autograd.Function):
+class CrossEntropy(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, dtype: torch.dtype, reduction: str,
@@ -228,6 +228,7 @@ class CrossEntropy(torch.autograd.Function):
         return grad, None, None, None, None, None
 
 
+@planned
 def cross_entropy(
     logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:  # fmt: skip

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import as_matrix, matmul_dtype
 from lecture_code.kernels.parts.pairs import (
     MAX_VECTORS,
@@ -65,14 +65,14 @@ def _forward_output(features: Tensor) -> Tensor:
 def _forward(features: Tensor) -> Tensor:
     out = _forward_output(features)
     programs, blocks = pair_tiling(features, *features.shape)
-    launch(dot_interaction_kernel, programs, as_matrix(out), as_vectors(features), *blocks, num_stages=1)
+    launch(dot_interaction_kernel, programs, as_matrix(out), as_vectors(features), **blocks, num_stages=1)
     return out
 
 
 # ---- Autograd ----
 
 
-class DotInteraction(torch.autograd.Function):
+class DotInteraction(FusedFunction):
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> Tensor:
         ctx.save_for_backward(features)
@@ -83,6 +83,7 @@ class DotInteraction(torch.autograd.Function):
         return pairs_backward(grad_out, ctx.saved_tensors[0])
 
 
+@planned
 def dot_interaction(features: Tensor) -> Tensor:
     """The dot product of every two of a sample's vectors: [..., F, D] -> [..., F(F-1)/2]."""
     check_tensors(features=features)

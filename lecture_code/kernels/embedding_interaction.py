@@ -22,7 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix, matmul_dtype, store_matrix
 from lecture_code.kernels.parts.pairs import (
     MAX_VECTORS,
@@ -237,7 +237,7 @@ def _forward(
     launch(
         embedding_interaction_kernel, programs, as_matrix(dense), as_matrix(table), _hashing(ids, cardinalities),
         *map(as_matrix, (out[:, :dim], out[:, dim:used], out[:, used:])), as_vectors(vectors if keep else None),
-        count, dim, *blocks, num_stages=1,
+        COUNT=count, DIM=dim, **blocks, num_stages=1,
     )  # fmt: skip
     return out, vectors
 
@@ -259,7 +259,7 @@ def _sgd(
     launch(
         embedding_sgd_kernel, programs, as_matrix(grad_dense), as_matrix(table), hashing, as_matrix(sums), offsets,
         copies, as_matrix(grad_out[:, :dim]), as_matrix(grad_out[:, dim : _used_width(dim, len(cardinalities))]),
-        as_vectors(vectors), learning_rate, *vectors.shape[1:], *blocks, num_stages=1,
+        as_vectors(vectors), learning_rate, COUNT=vectors.shape[1], DIM=vectors.shape[2], **blocks, num_stages=1,
     )  # fmt: skip
     if sums is not None:
         table.index_add_(0, rows, sums)
@@ -270,7 +270,7 @@ def _sgd(
 # ---- Autograd ----
 
 
-class EmbeddingInteraction(torch.autograd.Function):
+class EmbeddingInteraction(FusedFunction):
     """It returns the vectors too, so that autograd knows that the gradients depend on `dense` and `table`."""
 
     @staticmethod
@@ -328,6 +328,7 @@ def _forward_arguments(
     return flatten_rows(dense).to(matmul_dtype(dense)), table, flatten_rows(ids), sizes, pad_to
 
 
+@planned
 def embedding_interaction(
     dense: Tensor, table: Tensor, ids: Tensor, cardinalities: Sequence[int],
     *, pad_to: int = 1, sparse_gradient: bool = False,

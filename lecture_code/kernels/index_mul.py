@@ -18,9 +18,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
+from lecture_code.kernels.parts.tiling import Tile, tile_for
 from lecture_code.kernels.support import (
     check_shape,
     check_tensors,
@@ -28,8 +29,6 @@ from lecture_code.kernels.support import (
     launch,
     promoted_dtype,
     tile_indices,
-    tile_shape,
-    wants_huge_tiles,
 )
 
 
@@ -106,9 +105,8 @@ def _scatter_formula(
 # ---- Launchers ----
 
 
-def _index_tiles(other: Tensor) -> tuple[int, int, int]:
-    rows, cols = other.shape[:-1].numel(), other.shape[-1]
-    return tile_shape(rows, cols, 2**16 if wants_huge_tiles(other) else 2048, max_cols=256)
+def _index_tiles(other: Tensor) -> Tile:
+    return tile_for(other, other.shape[:-1].numel(), other.shape[-1], elements=2048, max_cols=256)
 
 
 def _gather_output(table: Tensor, other: Tensor, *_: Any) -> Tensor:
@@ -118,10 +116,11 @@ def _gather_output(table: Tensor, other: Tensor, *_: Any) -> Tensor:
 @opaque(_gather_output, formula=index_mul_reference)
 def _gather(table: Tensor, other: Tensor, index: Tensor) -> Tensor:
     check_range_on_cpu("index", index, len(table), lowest=-len(table))
-    out, (programs, *tile) = _gather_output(table, other), _index_tiles(other)
+    out, tile = _gather_output(table, other), _index_tiles(other)
     launch(
-        gather_mul_kernel, programs, as_matrix(flatten_rows(out)), as_matrix(table), as_matrix(flatten_rows(other)),
-        index.contiguous(), *tile, **WITH_ASSERTIONS,
+        gather_mul_kernel, tile.programs, as_matrix(flatten_rows(out)), as_matrix(table),
+        as_matrix(flatten_rows(other)), index.contiguous(),
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, **WITH_ASSERTIONS,
     )  # fmt: skip
     return out
 
@@ -153,10 +152,12 @@ def _scatter(
     if _must_repeat_exactly(grad):  # PyTorch then sorts the indices, and adds in that order.
         sums.index_put_((index,), grad.float() * other, accumulate=True)
         return sums, grad_other if table is None else _gather(table, grad, index).to(other.dtype)
-    programs, *tile = _index_tiles(other)
+    tile = _index_tiles(other)
     launch(
-        scatter_mul_kernel, programs, as_matrix(sums), as_matrix(flatten_rows(grad)), as_matrix(flatten_rows(other)),
-        index.contiguous(), None if table is None else as_matrix(flatten_rows(grad_other)), as_matrix(table), *tile,
+        scatter_mul_kernel, tile.programs, as_matrix(sums), as_matrix(flatten_rows(grad)),
+        as_matrix(flatten_rows(other)), index.contiguous(),
+        None if table is None else as_matrix(flatten_rows(grad_other)), as_matrix(table),
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
     )  # fmt: skip
     return sums, grad_other
 
@@ -164,7 +165,7 @@ def _scatter(
 # ---- Autograd ----
 
 
-class GatherMul(torch.autograd.Function):
+class GatherMul(FusedFunction):
     @staticmethod
     def forward(ctx: Any, table: Tensor, other: Tensor, index: Tensor) -> Tensor:
         wants_table, wants_other, _ = ctx.needs_input_grad
@@ -187,7 +188,7 @@ class GatherMul(torch.autograd.Function):
         return grad_table, grad_other, None
 
 
-class ScatterMul(torch.autograd.Function):
+class ScatterMul(FusedFunction):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, index: Tensor, entries: int) -> Tensor:
         ctx.save_for_backward(a, b, index)
@@ -213,6 +214,7 @@ def _scatter_mul(a: Tensor, b: Tensor, index: Tensor, entries: int) -> Tensor:
     return _scatter(a, b, index, entries, None)[0]
 
 
+@planned
 def index_mul(table: Tensor, other: Tensor, index: Tensor) -> Tensor:
     """`table[index] * other`, where `other` has the shape of `table[index]`."""
     check_tensors(table=table, other=other)

@@ -15,7 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.tiling import card_of
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -27,12 +29,9 @@ from lecture_code.kernels.support import (
     launch,
     next_power_of_2,
     promoted_dtype,
-    shared_memory,
-    wants_huge_tiles,
 )
 
 WIDEST_NORM = 32768  # One program must hold a row.
-RESIDENT_WARPS = 132 * 16  # The backward pass starts about as many as an H100 runs at once.
 
 
 def layer_norm_reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
@@ -121,17 +120,6 @@ def layer_norm_backward_kernel(
         tl.store(share_ptr + cols, tl.sum(grad_bias, axis=0, keep_dims=True), col < cols)
 
 
-@triton.jit
-def add_shares_kernel(
-    out_ptr: tl.tensor, shares_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    """out = shares.sum(0), with all the rows in one tile."""
-    row, col = tl.arange(0, BLOCK_ROWS)[:, None], tl.program_id(0) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
-    shares = tl.load(shares_ptr + row * cols + col[None, :], (row < rows) & (col < cols)[None, :], other=0.0)
-    tl.store(out_ptr + col, tl.sum(shares, axis=0), col < cols)
-
-
 # ---- Formulas, for higher derivatives ----
 
 
@@ -167,7 +155,7 @@ def _backward_formula(
 def _norm_tile(x: Tensor) -> tuple[int, int, int]:
     """(rows, columns, warps) of a tile of whole rows. A thread gets 16 elements, unless a row is too long for that."""
     block_cols, elements = next_power_of_2(x.shape[1]), 2048
-    if wants_huge_tiles(x):
+    if card_of(x).interpreted:
         elements = min(next_power_of_2(x.shape[0]) * block_cols, 2**17)
     block_rows = cdiv(elements, block_cols)
     return block_rows, block_cols, min(cdiv(block_rows * block_cols, 512), 16)
@@ -219,22 +207,17 @@ def _backward(
         return grad_x, grad_parameters.zero_()
     x = flatten_rows(x)
     block_rows, block_cols, warps = _norm_tile(x)
-    programs = min(cdiv(x.shape[0], block_rows), RESIDENT_WARPS // warps)
+    programs = min(cdiv(x.shape[0], block_rows), max(16 * card_of(x).sms // warps, 1))
     # With 3 stages, the next two tiles of up to three float32 tensors load into shared memory meanwhile.
-    stages = 3 if 2 * 3 * 4 * block_rows * block_cols + 1024 <= shared_memory(x.device) else 1
+    stages = 3 if 2 * 3 * 4 * block_rows * block_cols + 1024 <= card_of(x).shared_bytes else 1
     shares = None if dtype is None else stats.new_empty(programs, 2 * x.shape[1])
     launch(
         layer_norm_backward_kernel, programs, grad_x, shares, *_rows_and_stride(grad_out),
         *_rows_and_stride(grad_total), *_rows_and_stride(x), stats.contiguous(), weight.contiguous(), *x.shape,
         block_rows, block_cols, stages, num_warps=warps,
     )  # fmt: skip
-    if shares is not None:  # Unlike atomics, a second launch adds them in the same order every time.
-        height = next_power_of_2(programs)
-        width = min(cdiv(8192, height), 1024)
-        launch(
-            add_shares_kernel, cdiv(shares.shape[1], width), grad_parameters, shares, *shares.shape,
-            height, width, num_warps=8,
-        )  # fmt: skip
+    if shares is not None:
+        add_partials(grad_parameters, shares)
     return grad_x, grad_parameters
 
 
@@ -249,7 +232,7 @@ def _norm_gradients(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tu
     return grad_x, both[0] if for_weight else None, both[1] if for_bias else None
 
 
-class FusedLayerNorm(torch.autograd.Function):
+class FusedLayerNorm(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
@@ -264,7 +247,7 @@ class FusedLayerNorm(torch.autograd.Function):
         return *_norm_gradients(ctx, grad_out, None), None, None
 
 
-class FusedAddLayerNorm(torch.autograd.Function):
+class FusedAddLayerNorm(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, eps: float, dtype: torch.dtype
@@ -301,6 +284,7 @@ def _check_norm(
     )
 
 
+@planned
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
     """`F.layer_norm` over the last dimension."""
     eps, dtype = _check_norm(x, None, weight, bias, eps)
@@ -309,6 +293,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float = 1e-5
     return _forward(x, None, weight, bias, eps, dtype, False)[0]
 
 
+@planned
 def add_layer_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from lecture_code.kernels.bias_act import bias_act_reference
 from lecture_code.kernels.parts.activations import activate, activation_backward, check_activation, gelu_slope
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import (
     as_dropout,
     check_dropout,
@@ -36,21 +36,20 @@ from lecture_code.kernels.parts.matmul import (
     check_layer,
     grouped_tile,
     load_matrix,
-    matmul_tiling,
     store_matrix,
 )
+from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.tiling import tile_for
+from lecture_code.kernels.parts.tiling_matmul import matmul_tiling
 from lecture_code.kernels.parts.tma import can_describe, suits_tma
 from lecture_code.kernels.parts.tma_linear import persistent_linear_
 from lecture_code.kernels.support import (
-    cdiv,
     check_shape,
     check_tensors,
     flatten_rows,
     launch,
     promoted_dtype,
     tile_indices,
-    tile_shape,
-    wants_huge_tiles,
 )
 
 
@@ -158,7 +157,7 @@ def _forward(
     tiling = matmul_tiling(x, len(x), len(weight), x.shape[1], widest=256 if x.shape[1] > 64 else 128)
     launch(
         linear_kernel, tiling.programs, out, kept, as_matrix(x), as_matrix(weight.T), bias, as_matrix(residual),
-        *epilogue, *tiling.blocks, **tiling.options,
+        *epilogue, **tiling.constants,
     )  # fmt: skip
     return out, z
 
@@ -175,19 +174,20 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradient of z = x Wᵀ + bias, and its sum over rows."""
     (grad_z, grad_bias), (rows, cols) = _backward_outputs(grad_out, dtype), grad_out.shape
-    programs, *tile = tile_shape(rows, cols, 2**14 if wants_huge_tiles(grad_out) else 4096, max_cols=64)
-    column_sums = grad_bias.new_empty(cdiv(rows, tile[0]), cols)
+    tile = tile_for(grad_out, rows, cols, elements=4096, max_cols=64)
+    column_sums = grad_bias.new_empty(tile.down, cols)
     launch(
-        linear_backward_kernel, programs, column_sums, as_matrix(grad_z), as_matrix(grad_out), as_matrix(saved),
-        as_dropout(seed, dropout_p), dropout_gain(dropout_p), activation, *tile,
+        linear_backward_kernel, tile.programs, column_sums, as_matrix(grad_z), as_matrix(grad_out), as_matrix(saved),
+        as_dropout(seed, dropout_p), dropout_gain(dropout_p),
+        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
     )  # fmt: skip
-    return grad_z, torch.sum(column_sums, dim=0, out=grad_bias)
+    return grad_z, add_partials(grad_bias, column_sums)
 
 
 # ---- Autograd ----
 
 
-class FusedLinear(torch.autograd.Function):
+class FusedLinear(FusedFunction):
     """It returns z too, so that a second derivative can find its way from the activation's slope to x and W."""
 
     @staticmethod
@@ -216,7 +216,7 @@ class FusedLinear(torch.autograd.Function):
             grad_z, grad_bias = _backward(
                 flatten_rows(grad_out), weight.dtype, saved, seed, ctx.dropout_p, ctx.activation
             )
-        if grad_kept is not None and not torch.compiler.is_compiling():  # The compiler would send zeros.
+        if grad_kept is not None:
             grad_z, grad_bias = grad_kept if grad_z is None else grad_z + grad_kept, None
         if grad_z is None:
             return (None,) * len(needed)
@@ -231,6 +231,7 @@ class FusedLinear(torch.autograd.Function):
         )  # fmt: skip
 
 
+@planned
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None,
     *, activation: str | None = None, dropout_p: float = 0.0, residual: Tensor | None = None,

@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import (
     Dropout,
     as_dropout,
@@ -35,17 +35,16 @@ from lecture_code.kernels.parts.dropout import (
 from lecture_code.kernels.parts.matmul import (
     add_bias,
     add_dot,
-    add_parts,
     add_product,
     as_matrix,
     cast_operands,
     check_layer,
-    depth_per_part,
-    dot_side,
     grouped_tile,
     load_matrix,
-    matmul_tiling,
 )
+from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.tiling import card_of, dot_side
+from lecture_code.kernels.parts.tiling_matmul import depth_per_part, matmul_tiling
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_lora import tma_adapted_matmul_
 from lecture_code.kernels.support import (
@@ -55,7 +54,6 @@ from lecture_code.kernels.support import (
     check_tensors,
     flatten_rows,
     launch,
-    wants_huge_tiles,
 )
 
 MAX_RANK = 256
@@ -170,7 +168,7 @@ def _thin_tiling(
 ) -> tuple[tuple[int, int, int], dict[str, int]]:
     """The blocks and the options. Memory is kept busy by many bytes in flight, so the steps are deep."""
     most, options = (32, 64, 128), {"num_warps": 2, "num_stages": 4}
-    if wants_huge_tiles(like):
+    if card_of(like).interpreted:
         most = 512, 256, 512
     elif like.dtype == torch.float32:
         most, options = (64, 64, 16), {"num_warps": 4, "num_stages": 3}
@@ -187,13 +185,13 @@ def _low_rank(wide: Tensor, thin: Tensor, factor: float, dropout: Dropout | None
     tiles = cdiv(rows, blocks[0]) * cdiv(rank, blocks[1])
     span = depth_per_part(wide, tiles, depth)
     out, parts = wide.new_empty(rows, rank), max(cdiv(depth, span), 1)
-    target = out[:, None] if parts == 1 else out.new_empty(rows, parts, rank, dtype=torch.float32)
+    partials = out[None] if parts == 1 else out.new_empty(parts, rows, rank, dtype=torch.float32)
     launch(
-        low_rank_kernel, tiles * parts, target, target.stride(), as_matrix(wide), as_matrix(thin), factor,
+        low_rank_kernel, tiles * parts, partials, (rank, rows * rank, 1), as_matrix(wide), as_matrix(thin), factor,
         dropout, parts, span, *blocks, **options,
     )  # fmt: skip
     if parts > 1:
-        add_parts(out, target)
+        add_partials(out, partials)
     return out
 
 
@@ -213,9 +211,7 @@ def _adapter_gradients(
         sums[:, rank * inputs :], (rank, size, 1), as_matrix(grad_out.T), as_matrix(low),
         dropout, a_tiles * parts, parts, span, *blocks, **options,
     )  # fmt: skip
-    grads = x.new_empty(size)
-    add_parts(grads[None], sums[None])
-    return grads
+    return add_partials(x.new_empty(size), sums)
 
 
 @opaque(
@@ -255,7 +251,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class LoraLinear(torch.autograd.Function):
+class LoraLinear(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
@@ -283,6 +279,7 @@ class LoraLinear(torch.autograd.Function):
         )  # fmt: skip
 
 
+@planned
 def lora_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
     *, scale: float, dropout_p: float = 0.0,

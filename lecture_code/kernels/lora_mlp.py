@@ -17,8 +17,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
-from lecture_code.kernels.parts.matmul import cast_operands, dot_side
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.matmul import cast_operands
+from lecture_code.kernels.parts.tiling import card_of, dot_side
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -28,7 +29,6 @@ from lecture_code.kernels.support import (
     flatten_rows,
     given,
     launch,
-    shared_memory,
     tile_indices,
 )
 
@@ -170,7 +170,7 @@ def _tiling(x: Tensor, whole_mlp: bool) -> tuple[int, int, dict[str, int]]:
     rows, inputs = x.shape
     if x.dtype == torch.float32:  # It has no tensor cores to feed.
         return dot_side(rows, 32), dot_side(inputs, 16), {}
-    if whole_mlp and rows >= MANY_ROWS and shared_memory(x.device) >= 200_000:  # An H100 has 227 KB.
+    if whole_mlp and rows >= MANY_ROWS and card_of(x).shared_bytes >= 200_000:  # An H100 has 227 KB.
         return 256, dot_side(inputs, 64), {"num_warps": 16, "num_stages": 3}
     return dot_side(rows, 64), dot_side(inputs, 32), {}  # This fits the 64 KB of the smallest card.
 
@@ -181,7 +181,8 @@ def _one_layer(x: Tensor, layer: Layer, scale: float, relu: bool) -> Tensor:
     (block_rows, block_in, options), block_out = _tiling(x, whole_mlp=False), dot_side(layer.outputs, 128)
     launch(
         lora_layer_kernel, cdiv(rows, block_rows) * cdiv(layer.outputs, block_out), x, x.stride(0), out, rows,
-        layer, scale, relu, block_rows, block_in, block_out, dot_side(layer.rank), **options,
+        layer, scale, RELU=relu, BLOCK_ROWS=block_rows, BLOCK_IN=block_in, BLOCK_OUT=block_out,
+        BLOCK_RANK=dot_side(layer.rank), **options,
     )  # fmt: skip
     return out
 
@@ -214,7 +215,8 @@ def _forward(
     block_rows, block_in, options = _tiling(x, whole_mlp=True)
     launch(
         lora_mlp_kernel, cdiv(rows, block_rows), x, x.stride(0), out, rows, first, second, scale,
-        block_rows, block_in, block_hidden, block_out, block_rank, **options,
+        BLOCK_ROWS=block_rows, BLOCK_IN=block_in, BLOCK_HIDDEN=block_hidden, BLOCK_OUT=block_out,
+        BLOCK_RANK=block_rank, **options,
     )  # fmt: skip
     return out
 
@@ -237,7 +239,7 @@ def _layer_backward(
     )
 
 
-class LoraMlp(torch.autograd.Function):
+class LoraMlp(FusedFunction):
     @staticmethod
     def forward(ctx: Any, scale: float, *tensors: Any) -> Tensor:
         out = _forward(scale, *tensors)
@@ -270,6 +272,7 @@ def _check_layer(number: int, inputs: int, x: Tensor, parameters: tuple[Any, ...
         check_shape(names[1], bias, (weight.shape[0],))
 
 
+@planned
 def lora_mlp(
     x: Tensor,
     weight1: Tensor, bias1: Tensor | None, lora_a1: Tensor, lora_b1: Tensor,

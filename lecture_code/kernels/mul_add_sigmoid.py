@@ -13,14 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.tiling import cover
 from lecture_code.kernels.support import (
     check_tensors,
     flatten_rows,
     launch,
     promoted_dtype,
     tile_indices,
-    tile_shape,
 )
 
 
@@ -85,13 +85,22 @@ def _launch_elementwise(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[
     """Pass each input as a pointer and two strides, broadcast to the outputs' shape."""
     matrices = [flatten_rows(tensor.expand_as(outputs[0])) for tensor in inputs]
     rows, cols = matrices[0].shape
-    programs, block_rows, block_cols = tile_shape(rows, cols, elements=2048, max_cols=1024)
+    tile = cover(rows, cols, elements=2048, max_cols=1024)
     pointers_and_strides = [argument for matrix in matrices for argument in (matrix, matrix.stride())]
-    launch(kernel, programs, *pointers_and_strides, *outputs, rows, cols, block_rows, block_cols)
+    launch(
+        kernel,
+        tile.programs,
+        *pointers_and_strides,
+        *outputs,
+        rows,
+        cols,
+        BLOCK_ROWS=tile.rows,
+        BLOCK_COLS=tile.cols,
+    )
 
 
 def _forward_output(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    return x.new_empty(torch.broadcast_tensors(x, w, b)[0].shape, dtype=promoted_dtype(x, w, b))
+    return x.new_empty(torch.broadcast_shapes(x.shape, w.shape, b.shape), dtype=promoted_dtype(x, w, b))
 
 
 @opaque(_forward_output, formula=mul_add_sigmoid_reference)
@@ -115,7 +124,7 @@ def _backward(grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor) -> tuple[Tens
 # ---- Autograd ----
 
 
-class MulAddSigmoid(torch.autograd.Function):
+class MulAddSigmoid(FusedFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, b: Tensor) -> Tensor:
         out = _forward(x, w, b)
@@ -130,6 +139,7 @@ class MulAddSigmoid(torch.autograd.Function):
         return tuple(grad.sum_to_size(shape) if needed else None for grad, shape, needed in results)
 
 
+@planned
 def mul_add_sigmoid(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     """`sigmoid(x * w + b)`."""
     check_tensors(x=x, w=w, b=b)

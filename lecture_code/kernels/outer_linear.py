@@ -20,21 +20,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import (
     add_bias,
     add_dot,
-    add_parts,
     as_matrix,
     check_layer,
-    dot_side,
     grouped_tile,
     load_matrix,
     matmul_dtype,
-    matmul_tiling,
     store_matrix,
 )
-from lecture_code.kernels.support import cdiv, flatten_rows, launch, wants_huge_tiles
+from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.tiling import block_for, dot_side
+from lecture_code.kernels.parts.tiling_matmul import matmul_tiling
+from lecture_code.kernels.support import cdiv, flatten_rows, launch
 
 MAX_INPUTS = 32_768  # The products' numbers then fit in 32 bits.
 
@@ -92,7 +92,9 @@ def outer_matmul_kernel(
         else:
             total = tl.dot(products.to(sym.dtype), sym, total)
         sym_ptr += u_stride
-    tl.store(parts_ptr + (row * parts + part) * cols + col, total, (row < x.rows) & (col < cols))
+    tl.store(
+        parts_ptr + (part.to(tl.int64) * x.rows + row) * cols + col, total, (row < x.rows) & (col < cols)
+    )
 
 
 @triton.jit
@@ -161,14 +163,12 @@ def _outer_matmul(u: Tensor, x: Tensor, sym: Tensor, bias: Tensor | None, triang
     """`sym` is [u's columns, the result's columns, n]."""
     (rows, n), cols = x.shape, sym.shape[1]
     tiling = matmul_tiling(x, rows, cols, n, copies=cdiv(n, 64))
-    parts = x.new_empty(rows, cdiv(n, tiling.blocks[2]), cols, dtype=torch.float32)
+    parts = x.new_empty(cdiv(n, tiling.blocks[2]), rows, cols, dtype=torch.float32)
     launch(
-        outer_matmul_kernel, tiling.programs * parts.shape[1], parts, as_matrix(u), as_matrix(x), sym,
-        sym.stride(0), sym.stride(1), cols, triangle, *tiling.blocks, **tiling.options,
+        outer_matmul_kernel, tiling.programs * len(parts), parts, as_matrix(u), as_matrix(x), sym,
+        sym.stride(0), sym.stride(1), cols, TRIANGLE=triangle, **tiling.constants,
     )  # fmt: skip
-    out = x.new_empty(rows, cols)
-    add_parts(out, parts, bias)
-    return out
+    return add_partials(x.new_empty(rows, cols), parts, bias)
 
 
 def _forward_outputs(x: Tensor, weight: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -177,14 +177,16 @@ def _forward_outputs(x: Tensor, weight: Tensor, _: Tensor | None) -> tuple[Tenso
 
 @opaque(_forward_outputs)
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    n, block = x.shape[1], dot_side(x.shape[1], 512 if wants_huge_tiles(x) else 64)
+    n, block = x.shape[1], dot_side(x.shape[1], block_for(x, x.shape[1], 64, most=512))
     sym = x.new_empty(weight.shape[0], n, n)
-    launch(symmetrise_kernel, len(sym) * cdiv(n, block) ** 2, sym, as_matrix(weight), n, block)
+    launch(symmetrise_kernel, len(sym) * cdiv(n, block) ** 2, sym, as_matrix(weight), n, BLOCK=block)
     bias = None if bias is None else bias.contiguous()
     out = _outer_matmul(x, x, sym.transpose(0, 1), bias, triangle=True)
-    tile = (512, 64) if wants_huge_tiles(x) else (32, 32)
-    programs = cdiv(out.shape[0], tile[0]) * cdiv(out.shape[1], tile[1])
-    launch(redo_infinities_kernel, programs, *map(as_matrix, (out, x, weight.T)), bias, *tile, num_stages=1)
+    rows, cols = block_for(x, len(out), 32, most=512), block_for(x, out.shape[1], 32, most=64)
+    launch(
+        redo_infinities_kernel, cdiv(len(out), rows) * cdiv(out.shape[1], cols), *map(as_matrix, (out, x, weight.T)),
+        bias, BLOCK_ROWS=rows, BLOCK=cols, num_stages=1,
+    )  # fmt: skip
     return out, sym
 
 
@@ -201,13 +203,14 @@ def _weight_gradient_output(grad_out: Tensor, x: Tensor, dtype: torch.dtype) -> 
 def _weight_gradient(grad_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     grad_weight = _weight_gradient_output(grad_out, x, dtype)
     (samples, n), outputs = x.shape, grad_out.shape[1]
-    most = (
-        (32, 512, 512) if wants_huge_tiles(x) else (8, 32, 16) if x.dtype == torch.float32 else (8, 128, 64)
-    )
-    side, *blocks = most[0], dot_side(outputs, most[1]), dot_side(samples, most[2])
+    most_cols, most_depth = (32, 16) if x.dtype == torch.float32 else (128, 64)
+    side = block_for(x, n, 8, most=32)
+    block_cols = dot_side(outputs, block_for(x, outputs, most_cols, most=512))
+    block_depth = dot_side(samples, block_for(x, samples, most_depth, most=512))
     launch(
-        outer_weight_gradient_kernel, cdiv(n, side) ** 2 * cdiv(outputs, blocks[0]), grad_weight,
-        as_matrix(x.T.contiguous()), as_matrix(grad_out), side, *blocks, num_stages=3,
+        outer_weight_gradient_kernel, cdiv(n, side) ** 2 * cdiv(outputs, block_cols), grad_weight,
+        as_matrix(x.T.contiguous()), as_matrix(grad_out), SIDE=side, BLOCK_COLS=block_cols, BLOCK_DEPTH=block_depth,
+        num_stages=3,
     )  # fmt: skip
     return grad_weight
 
@@ -215,7 +218,7 @@ def _weight_gradient(grad_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
 # ---- Autograd ----
 
 
-class OuterLinear(torch.autograd.Function):
+class OuterLinear(FusedFunction):
     """It returns `sym` too, so that autograd knows that x's gradient depends on W."""
 
     @staticmethod
@@ -238,6 +241,7 @@ class OuterLinear(torch.autograd.Function):
         )
 
 
+@planned
 def outer_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer on the flattened outer product of each row with itself, which is never stored."""
     check_layer(x, weight, bias, power=2)

@@ -23,7 +23,7 @@ from lecture_code.kernels.attention import (
     autocast_heads,
     check_attention,
 )
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import check_dropout, draw_seed
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
 from lecture_code.kernels.support import cdiv, check_tensors, launch
@@ -59,7 +59,7 @@ def check_lengths_kernel(
 def _check_lengths(starts: Tensor, total: int) -> None:
     if starts.is_cuda:  # Reading them here would wait for the GPU, so the GPU checks them.
         launch(
-            check_lengths_kernel, cdiv(len(starts), 128), starts, len(starts) - 1, total, 128, **WITH_ASSERTIONS,
+            check_lengths_kernel, cdiv(len(starts), 128), starts, len(starts) - 1, total, BLOCK=128, **WITH_ASSERTIONS,
         )  # fmt: skip
         return
     values = starts.tolist()
@@ -102,7 +102,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class FusedPackedAttention(torch.autograd.Function):
+class FusedPackedAttention(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, starts: Tensor, seed: Tensor | None, dropout_p: float, causal: bool
@@ -119,6 +119,7 @@ class FusedPackedAttention(torch.autograd.Function):
         return grad_qkv, None, None, None, None
 
 
+@planned
 def packed_attention(
     qkv: Tensor, cumulative_lengths: Tensor, *, causal: bool = False, dropout_p: float = 0.0
 ) -> Tensor:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.alignment import split_at_16
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.support import as_rows, cdiv, check_number, check_tensors, launch, next_power_of_2
 
 SHORT_ROW = 2048  # Rows up to this long are taken a tile at a time.
@@ -114,13 +114,14 @@ def _forward(x: Tensor, dtype: torch.dtype, scale: float, shift: float) -> Tenso
 # ---- Autograd ----
 
 
-class RowSum(torch.autograd.Function):
-    """`launcher` runs the forward pass, so that the CUDA version can bring its own kernels."""
+ROW_SUM_LAUNCHERS = {"Triton": _forward}  # The CUDA version adds its own.
 
+
+class RowSum(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, scale: float, shift: float, launcher: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, scale: float, shift: float, language: str) -> Tensor:
         ctx.shape, ctx.dtype, ctx.scale = x.shape, x.dtype, scale
-        return launcher(x, dtype, scale, shift)
+        return ROW_SUM_LAUNCHERS[language](x, dtype, scale, shift)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -139,7 +140,8 @@ def check_arguments(x: Tensor, scale: float, shift: float) -> tuple[Tensor, torc
     return x, dtype, check_number("scale", scale), check_number("shift", shift)
 
 
+@planned
 def row_sum(x: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
     """`(x * scale).sum(-1) + shift`."""
     arguments = check_arguments(x, scale, shift)
-    return RowSum.apply(*arguments, _forward) if needs_grad(x) else _forward(*arguments)
+    return record(RowSum, *arguments, "Triton") if needs_grad(x) else _forward(*arguments)

@@ -18,8 +18,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import can_launch, needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, can_launch, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
+from lecture_code.kernels.parts.tiling import block_for
 from lecture_code.kernels.support import (
     cdiv,
     check_number,
@@ -27,7 +28,6 @@ from lecture_code.kernels.support import (
     check_tensors,
     launch,
     next_power_of_2,
-    wants_huge_tiles,
 )
 
 COUNT_DTYPES = (torch.int64, torch.int32, torch.float32)
@@ -196,14 +196,15 @@ def _focal_pass(
     on_label = alpha + blur * (1 - 2 * alpha) if alpha >= 0 else 1.0
     on_others = 1 - on_label if alpha >= 0 else 1.0
 
-    tile = min(next_power_of_2(8 * logits.numel() + 64), 2**18) if wants_huge_tiles(logits) else FOCAL_TILE
+    tile = block_for(logits, 8 * logits.numel() + 64, FOCAL_TILE, most=2**18)
     width = min(16 // logits.itemsize, next_power_of_2(cols + 1) // 2 or 1)
     programs = min(cdiv(logits.numel(), tile), FOCAL_PROGRAMS)
     sums = logits.new_empty(programs, dtype=torch.float64) if grad_loss is None else None
     launch(
         focal_loss_kernel, programs, logits.contiguous(), sums, grad, labels.contiguous(), count, grad_loss,
-        labels.numel(), classes, gamma or None, blur if blur > 1e-37 else None, on_label, on_others, guessed,
-        gamma == 2, cols, tile // width, width, **(WITH_ASSERTIONS if grad_loss is None else {}),
+        labels.numel(), classes, gamma or None, blur if blur > 1e-37 else None, on_label, on_others,
+        GUESSED=guessed, SQUARE=gamma == 2, COLS=cols, RUNS=tile // width, WIDTH=width,
+        **(WITH_ASSERTIONS if grad_loss is None else {}),
     )  # fmt: skip
     return sums
 
@@ -222,7 +223,7 @@ def _forward(
     loss, grad = _forward_outputs(logits, with_grad)
     sums = _focal_pass(logits, labels, count, classes, settings, grad if with_grad else None)
     assert sums is not None
-    launch(focal_total_kernel, 1, loss, sums, count, len(sums), FOCAL_PROGRAMS, num_warps=8)
+    launch(focal_total_kernel, 1, loss, sums, count, len(sums), BLOCK=FOCAL_PROGRAMS, num_warps=8)
     return loss, grad
 
 
@@ -242,7 +243,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class SigmoidFocalLoss(torch.autograd.Function):
+class SigmoidFocalLoss(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, count: Tensor, classes: int, settings: list[float], guess: bool
@@ -279,6 +280,7 @@ def _check_count(count: object, device: torch.device) -> None:
         raise ValueError("num_positives must not require a gradient: it is a count, and gets none")
 
 
+@planned
 def sigmoid_focal_loss(
     logits: Tensor, labels: Tensor, num_positives: Tensor, *, alpha: float = 0.25, gamma: float = 2.0,
     label_smoothing: float = 0.0, num_classes: int | None = None, precompute_grad: bool = True,

@@ -12,15 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
-from lecture_code.kernels.support import (
-    as_rows,
-    cdiv,
-    check_tensors,
-    launch,
-    next_power_of_2,
-    wants_huge_tiles,
-)
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.tiling import card_of
+from lecture_code.kernels.support import as_rows, cdiv, check_tensors, launch, next_power_of_2
 
 WIDEST_SOFTMAX = 16384  # A longer row does not fit in a program's registers.
 SOFTMAX_STEP = 4096  # It is read this many elements at a time.
@@ -109,7 +103,7 @@ def _launch_on_rows(kernel: Any, result: Tensor, *args: Any) -> None:
     rows, cols = result.shape
     whole_row = cols <= WIDEST_SOFTMAX
     block_cols = next_power_of_2(cols) if whole_row else SOFTMAX_STEP
-    block_rows = max((2**17 if wants_huge_tiles(result) else 2048) // block_cols, 1)
+    block_rows = max((2**17 if card_of(result).interpreted else 2048) // block_cols, 1)
     block_rows = min(block_rows, next_power_of_2(rows))
     launch(
         kernel, cdiv(rows, block_rows) if cols else 0, result, *args, rows, cols, whole_row, block_rows, block_cols,
@@ -134,7 +128,7 @@ def _backward(out: Tensor, grad_out: Tensor, dtype: torch.dtype) -> Tensor:
 # ---- Autograd ----
 
 
-class FusedSoftmax(torch.autograd.Function):
+class FusedSoftmax(FusedFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
         out = _forward(x, dtype)
@@ -148,6 +142,7 @@ class FusedSoftmax(torch.autograd.Function):
         return _backward(out, grad_out, ctx.dtype), None
 
 
+@planned
 def softmax(x: Tensor) -> Tensor:
     """The softmax over the last dimension. As in PyTorch, autocast on a GPU makes the result float32."""
     check_tensors(x=x)

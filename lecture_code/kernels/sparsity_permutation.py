@@ -17,13 +17,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import opaque
+from lecture_code.kernels.parts.dispatch import opaque, planned
+from lecture_code.kernels.parts.tiling import block_for
 from lecture_code.kernels.sparsity_score import best_two_of
-from lecture_code.kernels.support import cdiv, check_tensors, launch, next_power_of_2, wants_huge_tiles
+from lecture_code.kernels.support import cdiv, check_tensors, launch, next_power_of_2
 
 MOST_COLUMNS = 16384  # One program pairs off all the groups.
 MOST_ROUNDS = 10_000
-GAINS_TILE = 8, 32, 4  # Pairs, rows, warps.
 
 # Column 0 stays in the first group, and picks three companions. The first grouping changes nothing.
 GROUPINGS = tuple(
@@ -178,14 +178,13 @@ def make_swaps_kernel(
 # ---- Launchers ----
 
 
-def _gains_grid(weight: Tensor) -> tuple[int, int, int, int]:
-    """(programs, a tile's pairs, its rows, its warps)"""
-    (block_pairs, block_rows, warps), groups = GAINS_TILE, weight.shape[1] // 4
+def _gains_grid(weight: Tensor) -> tuple[int, dict[str, int]]:
+    """The number of programs, and the launch's constants. A program walks down all the rows."""
+    groups = weight.shape[1] // 4
     pairs = groups * (groups - 1) // 2
-    if wants_huge_tiles(weight):
-        block_rows = min(next_power_of_2(len(weight)), 2**12)
-        block_pairs = min(next_power_of_2(pairs), 2**18 // block_rows)
-    return cdiv(pairs, block_pairs), block_pairs, block_rows, warps
+    block_rows = block_for(weight, len(weight), 32, most=2**12)
+    block_pairs = block_for(weight, pairs, 8, most=2**18 // block_rows)
+    return cdiv(pairs, block_pairs), {"BLOCK_PAIRS": block_pairs, "BLOCK_ROWS": block_rows}
 
 
 def _gains_output(weight: Tensor) -> Tensor:
@@ -195,8 +194,8 @@ def _gains_output(weight: Tensor) -> Tensor:
 
 @opaque(_gains_output)
 def _gains(weight: Tensor) -> Tensor:
-    gains, (rows, cols), (programs, *tile, warps) = _gains_output(weight), weight.shape, _gains_grid(weight)
-    launch(swap_gains_kernel, programs, gains, weight.T.contiguous(), rows, cols // 4, *tile, num_warps=warps)
+    gains, (rows, cols), (programs, blocks) = _gains_output(weight), weight.shape, _gains_grid(weight)
+    launch(swap_gains_kernel, programs, gains, weight.T.contiguous(), rows, cols // 4, **blocks)
     return gains
 
 
@@ -206,16 +205,18 @@ def _order_output(weight: Tensor, *_: Any) -> Tensor:
 
 @opaque(_order_output)
 def _search(weight: Tensor, rounds: int) -> Tensor:
-    rows, groups, (programs, *tile, warps) = len(weight), weight.shape[1] // 4, _gains_grid(weight)
+    rows, groups, (programs, blocks) = len(weight), weight.shape[1] // 4, _gains_grid(weight)
     columns = weight.T.contiguous()  # A warp then reads a column as one run, wherever the order puts it.
     order, swaps = torch.arange(4 * groups, device=weight.device), weight.new_ones(1, dtype=torch.int32)
     best, codes = (weight.new_empty((groups, groups), dtype=dtype) for dtype in (torch.float32, torch.int32))
     block = max(next_power_of_2(groups), 32)
     for _ in range(rounds if groups > 1 else 0):
         launch(
-            best_swaps_kernel, programs, best, codes, columns, order, swaps, rows, groups, *tile, num_warps=warps,
+            best_swaps_kernel, programs, best, codes, columns, order, swaps, rows, groups, **blocks,
         )  # fmt: skip
-        launch(make_swaps_kernel, 1, order, swaps, best, codes, groups, block, num_warps=cdiv(block, 256))
+        launch(
+            make_swaps_kernel, 1, order, swaps, best, codes, groups, BLOCK=block, num_warps=cdiv(block, 256)
+        )
         if swaps.is_cpu and not swaps.item():
             break
     return order
@@ -230,6 +231,7 @@ def _check_groups(weight: Tensor) -> None:
         )
 
 
+@planned
 def swap_gains(weight: Tensor) -> Tensor:
     """What the score gains by each of `GROUPINGS`, for each pair of groups: [pairs, 35], in float32.
 

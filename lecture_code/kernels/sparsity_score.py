@@ -15,21 +15,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix, store_matrix
+from lecture_code.kernels.parts.tiling import tile_for
 from lecture_code.kernels.support import (
     cdiv,
     check_tensors,
     flatten_rows,
     launch,
-    next_power_of_2,
     tile_indices,
-    wants_huge_tiles,
 )
 
 # A tile's elements, its most columns, and its warps.
-SCORE_TILE = 2048, 2048, 2
-MASK_TILE = 4096, 1024, 4
 
 
 def sparsity_mask_reference(weight: Tensor) -> Tensor:
@@ -111,15 +108,6 @@ def sparsity_mask_kernel(
 # ---- Launchers ----
 
 
-def _groups_tile(weight: Tensor, tile: tuple[int, int, int]) -> tuple[int, int, int]:
-    """(rows, columns, warps). A tile holds whole groups."""
-    (elements, most_cols, warps), block_cols = tile, max(next_power_of_2(weight.shape[1]), 16)
-    if wants_huge_tiles(weight):
-        elements = most_cols = min(next_power_of_2(weight.shape[0]) * block_cols, 2**18)
-    block_cols = min(block_cols, most_cols)
-    return elements // block_cols, block_cols, warps
-
-
 def _score_output(weight: Tensor) -> Tensor:
     return weight.new_empty(weight.shape[:-1], dtype=torch.float32)
 
@@ -127,10 +115,10 @@ def _score_output(weight: Tensor) -> Tensor:
 @opaque(_score_output)
 def _score(weight: Tensor) -> Tensor:
     score, weight = _score_output(weight), flatten_rows(weight)
-    block_rows, block_cols, warps = _groups_tile(weight, SCORE_TILE)
+    tile = tile_for(weight, *weight.shape, elements=2048, min_cols=16, max_cols=2048, warps=2)
     launch(
-        sparsity_score_kernel, cdiv(len(weight), block_rows), score, as_matrix(weight), block_rows, block_cols,
-        num_warps=warps,
+        sparsity_score_kernel, tile.down, score, as_matrix(weight),
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return score
 
@@ -142,11 +130,11 @@ def _mask_output(weight: Tensor, grad_score: Tensor | None) -> Tensor:
 @opaque(_mask_output)
 def _mask(weight: Tensor, grad_score: Tensor | None) -> Tensor:
     out, weight = _mask_output(weight, grad_score), flatten_rows(weight)
-    (rows, cols), (block_rows, block_cols, warps) = weight.shape, _groups_tile(weight, MASK_TILE)
+    tile = tile_for(weight, *weight.shape, elements=4096, min_cols=16, max_cols=1024)
     launch(
-        sparsity_mask_kernel, cdiv(rows, block_rows) * cdiv(cols, block_cols), as_matrix(flatten_rows(out)),
-        as_matrix(weight), None if grad_score is None else grad_score.contiguous(), block_rows, block_cols,
-        num_warps=warps,
+        sparsity_mask_kernel, tile.programs, as_matrix(flatten_rows(out)),
+        as_matrix(weight), None if grad_score is None else grad_score.contiguous(),
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return out
 
@@ -154,7 +142,7 @@ def _mask(weight: Tensor, grad_score: Tensor | None) -> Tensor:
 # ---- Autograd ----
 
 
-class SparsityScore(torch.autograd.Function):
+class SparsityScore(FusedFunction):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
@@ -171,12 +159,14 @@ def _check_has_columns(weight: Tensor) -> None:
         raise ValueError("weight must have at least one dimension, got a scalar")
 
 
+@planned
 def sparsity_score(weight: Tensor) -> Tensor:
     """The magnitude that 2:4 pruning keeps of each row, in float32: [..., cols] to [...]."""
     _check_has_columns(weight)
     return record(SparsityScore, weight) if needs_grad(weight) else _score(weight)
 
 
+@planned
 def sparsity_mask(weight: Tensor) -> Tensor:
     """True at the two largest magnitudes of every four columns. Of equals the left wins, and NaN beats all."""
     _check_has_columns(weight)

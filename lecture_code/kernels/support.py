@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.interpreter import interpret
+from lecture_code.kernels.parts.plans import STREAM, is_recording, note_launch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-HUGE_TILES_ON_CPU = True  # With False, the CPU runs the tiles that an H100 would.
 
 
 # ---- Arguments and layouts ----
@@ -96,13 +96,6 @@ def next_power_of_2(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def tile_shape(rows: int, cols: int, elements: int, max_cols: int) -> tuple[int, int, int]:
-    """Cover [rows, cols] with tiles of `elements`: returns (programs, a tile's rows, a tile's columns)."""
-    block_cols = min(next_power_of_2(cols), max_cols)
-    block_rows = elements // block_cols
-    return cdiv(rows, block_rows) * cdiv(cols, block_cols), block_rows, block_cols
-
-
 @triton.jit
 def tile_indices(cols: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr) -> tl.tensor:
     """This program's rows, as a column vector, and its columns, as a row vector.
@@ -126,66 +119,29 @@ def rough_tanh(x: tl.tensor) -> tl.tensor:
 
 # ---- Launching ----
 
-# Triton takes longer to look up a kernel's machine code than to launch it, so we remember what it found.
-_COMPILED: dict[tuple[Any, ...], Any] = {}
 _THREAD = threading.local()
-_CONSTANTS = frozenset({type(None), bool, int, float, str})
 
 
-def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
-    """`kernel[(programs,)](*args, **options)` on the device of `args[0]`: on the CPU, in the interpreter.
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """`kernel[(programs,)](*args, **constants)` on the device of `args[0]`: on the CPU, in the interpreter.
 
-    `args` are all the kernel's arguments, constants too. The first is a tensor, a tensor descriptor, or a tuple
-    that starts with a tensor. `options` are such as `num_warps`.
+    `args[0]` is a tensor, a tensor descriptor, or a tuple that starts with a tensor. `constants` are the kernel's
+    `tl.constexpr` arguments, and options such as `num_warps`.
     """
     if programs == 0:
         return
     first = args[0][0] if isinstance(args[0], tuple) else getattr(args[0], "base", args[0])
     if first.is_cpu:
-        interpret(kernel, (programs,), *args, **options)
+        interpret(kernel, (programs,), *args, **constants)
     elif (device := first.get_device()) != torch.cuda.current_device():
         with torch.cuda.device(device):
-            launch(kernel, programs, *args, **options)
-    elif not hasattr(_THREAD, "has_context"):  # Describing a tensor needs one, and a new thread has none.
-        torch.cuda.set_device(device)
-        _THREAD.has_context = True
-        launch(kernel, programs, *args, **options)
-    elif compiled := _COMPILED.get(key := (kernel.fn, device, _traits(args), *options.items())):
-        compiled[programs, 1, 1](*args, stream=current_stream(device))
+            launch(kernel, programs, *args, **constants)
     else:
-        if len(_COMPILED) > 4096:
-            _COMPILED.clear()
-        _COMPILED[key] = kernel[(programs,)](*args, **options)
-
-
-def _traits(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that Triton may build into a kernel: a tensor's dtype and alignment, and any other argument's value."""
-    traits = []
-    for arg in args:
-        if type(arg) in _CONSTANTS:  # Most arguments are, and `hasattr` is slow to say no.
-            pass
-        elif hasattr(arg, "data_ptr"):
-            arg = arg.dtype, arg.data_ptr() % 16
-        elif isinstance(arg, tuple):
-            arg = _traits(arg)
-        elif hasattr(arg, "block_shape"):  # A tensor descriptor.
-            arg = arg.base.dtype, *arg.block_shape
-        traits.append(arg)
-    return tuple(traits)
-
-
-def current_stream(device: int) -> int:
-    """`torch.cuda.current_stream(device).cuda_stream`, twenty times as quick."""
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
-def shared_memory(device: torch.device) -> int:
-    """The bytes of shared memory that one program may use. The CPU plays the part of an H100."""
-    if device.type == "cpu":
-        return 227 * 1024
-    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 64 * 1024)
-
-
-def wants_huge_tiles(tensor: Tensor) -> bool:
-    """The interpreter's time goes by the tile and hardly by the element, so on the CPU a launcher takes few."""
-    return tensor.is_cpu and HUGE_TILES_ON_CPU
+        if not hasattr(_THREAD, "has_context"):  # Describing a tensor needs one, and a new thread has none.
+            torch.cuda.set_device(device)
+            _THREAD.has_context = True
+        compiled = kernel[(programs,)](*args, **constants)
+        if is_recording():  # What Triton's own launch comes down to, less its profiler's three hooks.
+            head = programs, 1, 1, STREAM, compiled.function, compiled.packed_metadata, None, None, None
+            named = (constants[name] for name in kernel.arg_names[len(args) :])
+            note_launch(compiled.run, *head, *args, *named)

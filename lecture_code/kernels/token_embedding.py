@@ -14,10 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import as_dropout, check_dropout, draw_seed, dropout_gain, is_kept
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix, store_matrix
+from lecture_code.kernels.parts.tiling import block_for, tile_for
 from lecture_code.kernels.support import (
     cdiv,
     check_tensors,
@@ -26,8 +27,6 @@ from lecture_code.kernels.support import (
     next_power_of_2,
     promoted_dtype,
     tile_indices,
-    tile_shape,
-    wants_huge_tiles,
 )
 
 SORTED_SPAN = 64  # The backward pass cuts the sorted ids into spans of this many.
@@ -119,11 +118,11 @@ def _forward_output(ids: Tensor, tokens: Tensor, positions: Tensor, *_: Any) -> 
 def _forward(ids: Tensor, tokens: Tensor, positions: Tensor, seed: Tensor | None, dropout_p: float) -> Tensor:
     check_range_on_cpu("ids", ids, len(tokens))
     out = _forward_output(ids, tokens, positions)
-    elements = 2**16 if wants_huge_tiles(out) else 2048
-    programs, *tile = tile_shape(ids.numel(), tokens.shape[1], elements, max_cols=256)
+    tile = tile_for(out, ids.numel(), tokens.shape[1], elements=2048, max_cols=256)
     launch(
-        token_embedding_kernel, programs, as_matrix(flatten_rows(out)), ids.contiguous(), as_matrix(tokens),
-        as_matrix(positions), as_dropout(seed, dropout_p), dropout_gain(dropout_p), *tile, **WITH_ASSERTIONS,
+        token_embedding_kernel, tile.programs, as_matrix(flatten_rows(out)), ids.contiguous(), as_matrix(tokens),
+        as_matrix(positions), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, **WITH_ASSERTIONS,
     )  # fmt: skip
     return out
 
@@ -141,17 +140,17 @@ def _table_gradient(
     keys = ids.int() if size < 2**31 else ids  # A radix sort's time goes by the bits.
     sorted_ids, order = keys.flatten().contiguous().sort(stable=True)
     ends = torch.searchsorted(sorted_ids, sorted_ids, right=True)
-    block_cols = min(next_power_of_2(cols), 4096 if wants_huge_tiles(grad_out) else 256)
+    block_cols = min(next_power_of_2(cols), block_for(grad_out, cols, 256, most=4096))
     across, spans = cdiv(cols, block_cols), ids.numel() // SORTED_SPAN
     span_sums = as_matrix(grad_out.new_empty(spans, cols, dtype=torch.float32))
     grads, dropout = as_matrix(flatten_rows(grad_out)), as_dropout(seed, dropout_p)
     launch(
-        span_sums_kernel, spans * across, span_sums, grads, sorted_ids, order, dropout, SORTED_SPAN, block_cols,
-        num_warps=1,
+        span_sums_kernel, spans * across, span_sums, grads, sorted_ids, order, dropout,
+        SPAN=SORTED_SPAN, BLOCK_COLS=block_cols, num_warps=1,
     )  # fmt: skip
     launch(
         table_gradient_kernel, ids.numel() * across, as_matrix(grad_table), span_sums, grads, sorted_ids, order, ends,
-        dropout, dropout_gain(dropout_p), SORTED_SPAN, block_cols, num_warps=1,
+        dropout, dropout_gain(dropout_p), SPAN=SORTED_SPAN, BLOCK_COLS=block_cols, num_warps=1,
     )  # fmt: skip
     return grad_table
 
@@ -159,7 +158,7 @@ def _table_gradient(
 # ---- Autograd ----
 
 
-class TokenEmbedding(torch.autograd.Function):
+class TokenEmbedding(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, ids: Tensor, tokens: Tensor, positions: Tensor, seed: Tensor | None, dropout_p: float
@@ -181,6 +180,7 @@ class TokenEmbedding(torch.autograd.Function):
         return None, grad_tokens, grad_positions, None, None
 
 
+@planned
 def token_embedding(
     ids: Tensor, tokens: Tensor, positions: Tensor, *, start: int = 0, dropout_p: float = 0.0
 ) -> Tensor:

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.dispatch import is_traced, needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, is_traced, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import as_dropout, check_dropout, draw_seed, dropout_gain, is_kept
 from lecture_code.kernels.parts.lattices import (
     check_lattice_lengths,
@@ -26,15 +26,8 @@ from lecture_code.kernels.parts.lattices import (
     lattice_spans,
     load_span,
 )
-from lecture_code.kernels.support import (
-    as_rows,
-    cdiv,
-    check_tensors,
-    launch,
-    next_power_of_2,
-    promoted_dtype,
-    wants_huge_tiles,
-)
+from lecture_code.kernels.parts.tiling import block_for
+from lecture_code.kernels.support import as_rows, cdiv, check_tensors, launch, promoted_dtype
 
 # A tile's frames and columns, and its warps.
 JOINT_TILE = 16, 128, 4
@@ -162,9 +155,8 @@ def add_shares_kernel(
 def _joint_grid(x: Tensor, tile: tuple[int, int, int]) -> tuple[int, int, int, int]:
     """Cover [sequences, rows, cols]: returns (programs, a tile's rows, its columns, its warps)."""
     (sequences, rows, cols), (block_rows, block_cols, warps) = x.shape, tile
-    if wants_huge_tiles(x):
-        block_cols = min(next_power_of_2(cols), 2**12)
-        block_rows = min(next_power_of_2(rows), 2**18 // block_cols)
+    block_cols = block_for(x, cols, block_cols, most=2**12)
+    block_rows = block_for(x, rows, block_rows, most=2**18 // block_cols)
     return sequences * cdiv(rows, block_rows) * cdiv(cols, block_cols), block_rows, block_cols, warps
 
 
@@ -186,13 +178,22 @@ def _forward(
     spans = lattice_spans(
         frame_lengths, label_lengths, (0, frames, width - 1), out.shape[:-1].numel(), "total"
     )
-    programs, *tile, warps = _joint_grid(f, JOINT_TILE)
+    programs, block_frames, block_cols, warps = _joint_grid(f, JOINT_TILE)
     launch(
         transducer_joint_kernel, programs, out, f.contiguous(), g.contiguous(), spans, frames, width, cols,
-        as_dropout(seed, dropout_p), dropout_gain(dropout_p), relu, total is not None, *tile, num_warps=warps,
+        as_dropout(seed, dropout_p), dropout_gain(dropout_p), RELU=relu, PACKED=total is not None,
+        BLOCK_FRAMES=block_frames, BLOCK_COLS=block_cols, num_warps=warps,
     )  # fmt: skip
     if total is not None:
-        launch(zero_spare_rows_kernel, min(cdiv(out.numel(), 2**16), 1024), out, spans[-1], total, cols, 4096)
+        launch(
+            zero_spare_rows_kernel,
+            min(cdiv(out.numel(), 2**16), 1024),
+            out,
+            spans[-1],
+            total,
+            cols,
+            BLOCK=4096,
+        )
     return out, spans
 
 
@@ -212,13 +213,13 @@ def _backward(
     shares = f.new_empty((sequences, blocks, width, cols), dtype=torch.float32)
     launch(
         transducer_joint_backward_kernel, programs, grad_f, shares, grad_out, grad_out.stride(0), f.contiguous(),
-        g.contiguous(), spans, frames, width, cols, as_dropout(seed, dropout_p), gain, relu, packed,
-        block_frames, block_cols, num_warps=warps,
+        g.contiguous(), spans, frames, width, cols, as_dropout(seed, dropout_p), gain, RELU=relu, PACKED=packed,
+        BLOCK_FRAMES=block_frames, BLOCK_COLS=block_cols, num_warps=warps,
     )  # fmt: skip
-    programs, *tile, warps = _joint_grid(g, (4, 256, 4))
+    programs, block_width, block_cols, warps = _joint_grid(g, (4, 256, 4))
     launch(
-        add_shares_kernel, programs, grad_g, shares, spans, blocks, width, cols, gain, block_frames, *tile,
-        num_warps=warps,
+        add_shares_kernel, programs, grad_g, shares, spans, blocks, width, cols, gain,
+        SHARE_FRAMES=block_frames, BLOCK_WIDTH=block_width, BLOCK_COLS=block_cols, num_warps=warps,
     )  # fmt: skip
     return grad_f, grad_g
 
@@ -226,7 +227,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class TransducerJoint(torch.autograd.Function):
+class TransducerJoint(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, f: Tensor, g: Tensor, frame_lengths: Tensor, label_lengths: Tensor, total: int | None,
@@ -244,6 +245,7 @@ class TransducerJoint(torch.autograd.Function):
         return grad_f, grad_g, None, None, None, None, None, None
 
 
+@planned
 def transducer_joint(
     f: Tensor, g: Tensor, frame_lengths: Tensor, label_lengths: Tensor, *,
     relu: bool = False, dropout_p: float = 0.0, packed: bool = False, total: int | None = None,

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from lecture_code.kernels.cross_entropy import REDUCTIONS, absorb_logits, quick_exp
 from lecture_code.kernels.parts.alignment import split_at_16
-from lecture_code.kernels.parts.dispatch import needs_grad, opaque, record
+from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
 from lecture_code.kernels.parts.lattices import (
     check_integers,
@@ -29,14 +29,8 @@ from lecture_code.kernels.parts.lattices import (
     lattice_spans,
     load_span,
 )
-from lecture_code.kernels.support import (
-    as_rows,
-    cdiv,
-    check_tensors,
-    launch,
-    next_power_of_2,
-    wants_huge_tiles,
-)
+from lecture_code.kernels.parts.tiling import Tile, block_for, tile_for
+from lecture_code.kernels.support import as_rows, cdiv, check_tensors, launch, next_power_of_2
 
 MOST_LABELS = 4095  # One program holds a whole diagonal.
 # A tile's elements, its most columns, and its warps: for rows of up to about 1,024 classes, and for longer ones.
@@ -296,24 +290,19 @@ def transducer_loss_backward_kernel(
 # ---- Launchers ----
 
 
-def _moves_grid(logits: Tensor, tiles: tuple[tuple[int, int, int], ...]) -> tuple[int, int, int, int]:
-    """(programs, a tile's rows, its columns, its warps). The columns cover a row's aligned middle."""
-    rows, classes = logits.shape
-    block_cols = max(next_power_of_2(classes // 16 * 16), 32)
-    elements, most_cols, warps = tiles[block_cols > 1024]
+def _moves_tile(logits: Tensor, tiles: tuple[tuple[int, int, int], ...]) -> Tile:
+    """A tile's columns cover a row's aligned middle."""
+    rows, middle = len(logits), logits.shape[1] // 16 * 16
+    elements, max_cols, warps = tiles[middle > 1024]
     # Each row also costs registers for its edges and its scalars.
-    elements = min(elements, 8 * warps * block_cols)
-    if wants_huge_tiles(logits):
-        elements = most_cols = min(next_power_of_2(rows) * block_cols, 2**18)
-    block_cols = min(block_cols, most_cols)
-    block_rows = elements // block_cols
-    return cdiv(rows, block_rows), block_rows, block_cols, warps
+    elements = min(elements, 8 * warps * max(next_power_of_2(middle), 32))
+    return tile_for(logits, rows, middle, elements=elements, min_cols=32, max_cols=max_cols, warps=warps)
 
 
 def _cells_grid(logits: Tensor, sequences: int, width: int) -> tuple[int, int, tuple[Any, ...]]:
     """For the kernels with a lane a row: (programs, a program's rows, what `locate_rows` needs to know)."""
     rows, frames = logits.shape[:-1].numel(), logits.shape[1] if logits.ndim == 4 else None
-    block = min(next_power_of_2(rows), 2**16) if wants_huge_tiles(logits) else 256
+    block = block_for(logits, rows, 256, most=2**16)
     return cdiv(rows, block), block, (rows, sequences, frames, width, sequences.bit_length())
 
 
@@ -357,22 +346,22 @@ def _forward(
 
     places, (programs, block, layout) = spans.new_empty(rows), _cells_grid(logits, sequences, most_labels + 1)
     launch(
-        place_cells_kernel, programs, places, next_labels, labels.contiguous(), spans, *layout, classes, blank, block,
-        **WITH_ASSERTIONS,
+        place_cells_kernel, programs, places, next_labels, labels.contiguous(), spans, *layout, classes, blank,
+        BLOCK=block, **WITH_ASSERTIONS,
     )  # fmt: skip
     logits = as_rows(logits)
-    programs, *tile, warps = _moves_grid(logits, MOVES_TILES)
+    tile = _moves_tile(logits, MOVES_TILES)
     launch(
-        transducer_moves_kernel, programs, moves, stats, logits, logits.stride(0), places, next_labels, rows, classes,
-        blank, *tile, num_warps=warps,
+        transducer_moves_kernel, tile.down, moves, stats, logits, logits.stride(0), places, next_labels, rows, classes,
+        blank, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     lanes = max(next_power_of_2(most_labels + 1), 32)
     launch(
-        transducer_walk_kernel, sequences * (1 + with_alpha), beta, alpha, moves, spans, sequences, lanes,
-        3 if lanes <= 1024 else 1, num_warps=min(lanes // 32, 16),
+        transducer_walk_kernel, sequences * (1 + with_alpha), beta, alpha, moves, spans, sequences, BLOCK=lanes,
+        STAGES=3 if lanes <= 1024 else 1, num_warps=min(lanes // 32, 16),
     )  # fmt: skip
     divisor = {"none": None, "sum": 1, "mean": sequences}[reduction]
-    launch(collect_losses_kernel, 1, loss, beta, spans, sequences, divisor, 256)
+    launch(collect_losses_kernel, 1, loss, beta, spans, sequences, divisor, BLOCK=256)
     return [*outputs, spans]
 
 
@@ -389,13 +378,13 @@ def _backward(
     programs, block, layout = _cells_grid(logits, sequences, width)
     launch(
         transducer_flows_kernel, programs, flows, alpha, beta, moves, spans, grad_loss,
-        grad_loss.stride(0) if grad_loss.ndim else 0, sequences if mean else 1, *layout, block,
+        grad_loss.stride(0) if grad_loss.ndim else 0, sequences if mean else 1, *layout, BLOCK=block,
     )  # fmt: skip
     logits = as_rows(logits)
-    (rows, classes), (programs, *tile, warps) = logits.shape, _moves_grid(logits, MOVES_BACKWARD_TILES)
+    (rows, classes), tile = logits.shape, _moves_tile(logits, MOVES_BACKWARD_TILES)
     launch(
-        transducer_loss_backward_kernel, programs, grad, logits, logits.stride(0) - classes, stats, flows, next_labels,
-        rows, classes, blank, *tile, num_warps=warps,
+        transducer_loss_backward_kernel, tile.down, grad, logits, logits.stride(0) - classes, stats, flows,
+        next_labels, rows, classes, blank, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return grad
 
@@ -403,7 +392,7 @@ def _backward(
 # ---- Autograd ----
 
 
-class TransducerLoss(torch.autograd.Function):
+class TransducerLoss(FusedFunction):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, frame_lengths: Tensor, label_lengths: Tensor, blank: int,
@@ -422,6 +411,7 @@ class TransducerLoss(torch.autograd.Function):
         )  # fmt: skip
 
 
+@planned
 def transducer_loss(
     logits: Tensor, labels: Tensor, frame_lengths: Tensor, label_lengths: Tensor, *,
     blank: int = -1, reduction: str = "mean",

@@ -15,9 +15,10 @@ from torch.nn.attention.bias import causal_lower_right
 
 from lecture_code import kernels, lab
 from lecture_code.kernels import support
-from lecture_code.kernels.parts import attention_tiles, matmul
+from lecture_code.kernels.parts import attention_tiles, tiling
 from lecture_code.lab.accuracy import assert_matches
 from lecture_code.lab.internals import compile_triton
+from tests.cards import assume_card
 from tests.promises.checks import assert_same_bits, check_gradients, gradients, upstream_gradient
 from tests.promises.operation import Operation
 from tests.promises.operations import every_dtype
@@ -28,7 +29,7 @@ causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["full", "c
 
 @pytest.fixture(autouse=True)
 def gpu_tiles(monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
 
 
 def dense(function=kernels.attention, reference=kernels.attention_reference, **options):
@@ -104,7 +105,7 @@ def test_heads_that_run_in_groups(device, monkeypatch):
 
 
 def test_the_tiles_of_a_smaller_card(device, monkeypatch):
-    monkeypatch.setattr(attention_tiles, "shared_memory", lambda _: 99 * 1024)
+    assume_card(monkeypatch, shared_bytes=99 * 1024, arch=89)
     for size in 64, 128, 256:
         check_gradients(dense(causal=True), draw((1, 1), 70, 75, size, device))
     check_gradients(dense(causal=True), draw((1, 1), 70, 75, 64, device, torch.float32))
@@ -112,7 +113,7 @@ def test_the_tiles_of_a_smaller_card(device, monkeypatch):
 
 @pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
 def test_the_copy_engine_reads_ragged_views_of_a_cache(offset, device, monkeypatch):
-    monkeypatch.setattr(matmul, "FULL_GRID", 4)
+    assume_card(monkeypatch, sms=4)
     tensors = draw((2, 2), 70, 135, 128, device, torch.bfloat16)
     for name, x in tensors.items():
         padded = F.pad(x.transpose(1, 2), (offset, 8 - offset, 0, 0, 0, 9), value=torch.nan)
@@ -121,7 +122,7 @@ def test_the_copy_engine_reads_ragged_views_of_a_cache(offset, device, monkeypat
     with mock.patch.object(module, "describe_heads", wraps=module.describe_heads) as describe:
         for causal in False, True:
             check_gradients(dense(causal=causal), tensors)
-    assert describe.called == (offset == 0 and matmul.is_hopper(device))
+    assert describe.called == (offset == 0 and tiling.card_of(tensors["q"]).is_hopper)
 
 
 def test_limits_are_refused():
@@ -254,7 +255,7 @@ def seeded(function):
 
 
 def test_dropout_beside_the_copy_engine(device, monkeypatch):
-    monkeypatch.setattr(matmul, "FULL_GRID", 4)
+    assume_card(monkeypatch, sms=4)
     mask = seeded(kept_weights)(leading=(2, 2), queries=70, keys=128, p=0.3, device=device)
     op = dense(seeded(kernels.attention), partial(dropped_reference, mask=mask), causal=True, dropout_p=0.3)
     check_gradients(op, draw((2, 2), 70, 128, 128, device))
@@ -385,10 +386,8 @@ BUILDS = [
 @pytest.mark.parametrize(("arch", "size", "dtype"), BUILDS, ids=str)
 def test_compiles_and_fits(arch, size, dtype, monkeypatch):
     """Aligned operands are the ones that fill shared memory. The smallest size has dropout, and is packed."""
-    limit = 1024 * CARDS[arch]
-    for module in attention_tiles, matmul:
-        monkeypatch.setattr(module, "shared_memory", lambda _: limit)
-    monkeypatch.setattr(matmul, "FULL_GRID", 4)
+    limit = CARDS[arch].shared_bytes
+    monkeypatch.setattr(tiling, "ASSUMED_CARD", CARDS[arch]._replace(sms=4))
     with mock.patch.object(support, "interpret") as launches:
         if size == 64:
             qkv, ends = draw_packed([256, 256], 2, size, "cpu", dtype).values()

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lecture_code import kernels
-from lecture_code.kernels import support
+from tests.cards import assume_card
 from tests.promises.checks import assert_same_bits, check_gradients, gradients
 from tests.promises.row_operations import cross_entropy
 
@@ -16,7 +16,8 @@ MEAN, SMOOTHED = (cross_entropy("loss", "mean", [], label_smoothing=smoothing) f
 @pytest.mark.parametrize("width", [50257, 50304], ids=["contiguous", "padded"])
 def test_gpt2s_vocabulary_with_targets_at_the_edges(width, device, monkeypatch):
     """Sixteen rows start at every misalignment."""
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", width == 50304)
+    if width != 50304:
+        assume_card(monkeypatch)
     logits = torch.randn(16, width, device=device).bfloat16()[:, :50257]
     check_gradients(SMOOTHED, {"logits": logits, "target": torch.arange(-8, 8, device=device) % 50257})
 
@@ -54,7 +55,7 @@ def test_an_ignored_row_is_not_read(device):
 
 
 def test_masked_and_distant_logits(device, monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     logits = torch.randn(4, 20000, device=device)
     logits[0, :19000], logits[1, :19000] = -torch.inf, torch.finfo(torch.float32).min
     logits[2:] += torch.tensor([[-10000], [10000]], device=device)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lecture_code import kernels
-from lecture_code.kernels import support
 from lecture_code.lab.accuracy import assert_as_accurate
+from tests.cards import assume_card
 
 
 def draw(samples, sizes, dim, dtype, device):
@@ -39,7 +39,7 @@ def check_step(dense, table, ids, sizes, step=kernels.embedding_interaction_sgd_
 @pytest.mark.parametrize(("tables", "dim"), [(26, 16), (40, 35)])
 def test_one_step_at_rate_1_with_colliding_ids(tables, dim, dtype, device, monkeypatch):
     """With a GPU's tiles, later programs run after earlier ones have changed their rows."""
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     sizes = [(1, 2, 5, 1000)[table % 4] for table in range(tables)]
     check_step(*draw(23, sizes, dim, dtype, device), sizes)
 

@@ -19,6 +19,7 @@ from lecture_code import export
 from lecture_code.kernels import FusedAdam, FusedAdamW, fused_adam_, fused_adam_reference, support
 from lecture_code.kernels.parts import adam_step
 from lecture_code.lab.accuracy import assert_as_accurate
+from tests.cards import assume_card
 from tests.promises.checks import assert_same_bits
 from tests.promises.operations import every_dtype
 from tests.promises.test_layouts import every_other, expanded, misaligned, sliced, transposed
@@ -32,7 +33,7 @@ TorchAdamW = partial(torch.optim.AdamW, foreach=False)
 
 @pytest.fixture(autouse=True)
 def gpu_chunks(monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
 
 
 def draw(shapes, device, dtype=torch.float32, seed=0):
@@ -553,8 +554,7 @@ def test_it_compiles_for_other_cards(arch):
         optimizer.step(grad_scale=torch.tensor(2.0))
         optimizer.undo_step()
 
-    with mock.patch.object(support, "HUGE_TILES_ON_CPU", False):
-        assert_compiles_and_fits(launching, arch)
+    assert_compiles_and_fits(launching, arch)
 
 
 # ---- On a GPU ----

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torchvision.ops import sigmoid_focal_loss as torchvision_loss
 
 from lecture_code import lab
-from lecture_code.kernels import sigmoid_focal_loss, sigmoid_focal_loss_reference, support
+from lecture_code.kernels import sigmoid_focal_loss, sigmoid_focal_loss_reference
+from tests.cards import assume_card
 from tests.promises.checks import assert_same_bits, poisoned
 from tests.promises.test_other_cards import CARDS, assert_compiles_and_fits
 
@@ -102,7 +103,7 @@ def test_a_right_guess_reads_the_logits_once(upstream, passes):
 
 
 def test_a_program_takes_several_tiles(device, monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     monkeypatch.setattr(MODULE, "FOCAL_PROGRAMS", 2)
     logits, *rest = example(device, classes=91, cols=91)
     with poisoned():
@@ -130,7 +131,7 @@ def test_a_label_out_of_range_fails_an_assertion_on_a_gpu():
 @pytest.mark.parametrize("arch", CARDS)
 def test_it_compiles_for_other_cards(arch, monkeypatch):
     """The kernel is slow to compile, so the cards take turns with the two formulas."""
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     logits, *rest = example("cpu", dtype=torch.float16 if arch == "sm_75" else torch.bfloat16)
     options = {"gamma": 1.5, "label_smoothing": 0.1} if arch in ("sm_80", "gfx942") else {}
     assert_compiles_and_fits(lambda: sigmoid_focal_loss(logits, *rest, **options).backward(), arch)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lecture_code import export, kernels
 from lecture_code.kernels import sparsity_mask, sparsity_permutation, sparsity_score, support, swap_gains
 from lecture_code.lab.accuracy import assert_matches
+from tests.cards import assume_card
 from tests.promises import test_layouts
 from tests.promises.checks import assert_same_bits, poisoned
 from tests.promises.operations import every_dtype
@@ -24,7 +25,7 @@ every_function = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda funct
 
 @pytest.fixture
 def gpu_tiles(monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
 
 
 def whole_numbers(rows, cols, device, dtype=torch.float32):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lecture_code.kernels import support
+from lecture_code.kernels.parts import plans, tiling
 
 
 @triton.jit
@@ -36,7 +37,7 @@ def maximum_kernel(x_ptr):
 
 def test_bfloat16_adds_and_rounds_as_torch_does(device):
     a, b, out = torch.randn(3, 64, device=device, dtype=torch.bfloat16)
-    support.launch(arithmetic_kernel, 1, a, b, out, 2, 64)
+    support.launch(arithmetic_kernel, 1, a, b, out, 2, N=64)
     assert torch.equal(out, a + b + b)
 
 
@@ -52,35 +53,21 @@ def test_maximum_drops_a_nan_as_a_gpu_does(device):
     assert x.item() == 0
 
 
-def test_a_remembered_kernel_is_not_used_for_other_arguments(device):
-    """Triton builds in a dtype, an alignment of 16 bytes, and an integer that is 1."""
-    for _ in range(2):
-        for dtype, start, repeats in (
-            (torch.float32, 0, 1),
-            (torch.float32, 0, 3),
-            (torch.float32, 1, 3),
-            (torch.half, 0, 3),
-        ):
-            a, b, out = torch.randint(9, (3, 2048), device=device).to(dtype)[:, start : start + 1024]
-            support.launch(arithmetic_kernel, 1, a, b, out, repeats, 1024)
-            assert torch.equal(out, a + repeats * b)
-
-
 @pytest.mark.gpu
 def test_current_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        assert support.current_stream(torch.cuda.current_device()) == stream.cuda_stream
+        assert plans.current_stream(torch.cuda.current_device()) == stream.cuda_stream
 
 
 def test_shared_memory(device):
-    assert 48 * 1024 <= support.shared_memory(device) < 1024 * 1024
+    assert 48 * 1024 <= tiling.card_of(torch.empty(0, device=device)).shared_bytes < 1024 * 1024
 
 
 @given(rows=st.integers(1, 10**7), cols=st.integers(1, 10**7))
 def test_tiles_cover_a_matrix(rows, cols):
-    programs, block_rows, block_cols = support.tile_shape(rows, cols, elements=2048, max_cols=256)
-    assert block_rows * block_cols == 2048 and block_cols <= 256
-    assert programs == len(range(0, rows, block_rows)) * len(range(0, cols, block_cols))
+    tile = tiling.cover(rows, cols, elements=2048, max_cols=256)
+    assert tile.rows * tile.cols == 2048 and tile.cols <= 256
+    assert tile.programs == len(range(0, rows, tile.rows)) * len(range(0, cols, tile.cols))
 
 
 def test_an_interpreted_launch_leaves_the_compiler_working(tmp_path):

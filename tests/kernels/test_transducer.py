@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from torchaudio.functional import rnnt_loss
 
 from lecture_code import kernels
-from lecture_code.kernels import support, transducer_joint, transducer_loss
+from lecture_code.kernels import transducer_joint, transducer_loss
 from lecture_code.kernels.parts import lattices
 from lecture_code.kernels.parts.lattices import lattice_mask
 from lecture_code.lab.accuracy import assert_as_accurate
 from lecture_code.lab.tracing.watching import Watcher
+from tests.cards import assume_card
 from tests.promises.checks import assert_same_bits, check_gradients, gradients, poisoned
 from tests.promises.operation import Operation
 from tests.promises.test_other_cards import CARDS, assert_compiles_and_fits
@@ -29,7 +30,7 @@ both_layouts = pytest.mark.parametrize("packed", [False, True], ids=["padded", "
 
 @pytest.fixture
 def gpu_tiles(monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
 
 
 def as_operation(name, **options):

@@ -55,6 +55,13 @@ def gradient_penalty(function, tensors):
     )
 
 
+def under_dynamo(function, tensors):
+    """The default backend has no double backward, for PyTorch's operators either. This one has."""
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    return gradient_penalty(compiled, tensors), constant_upstream(compiled, tensors)
+
+
 def third_derivative(function, tensors):
     grads = leaves = as_leaves(tensors)
     number = along(function(*leaves).square())

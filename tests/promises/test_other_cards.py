@@ -1,7 +1,5 @@
 """Every kernel that an operation launches compiles for the cards in docs/kernels.md, and fits them."""
 
-import contextlib
-import sys
 from unittest import mock
 
 import pytest
@@ -9,7 +7,9 @@ import torch
 
 from lecture_code.cuda import Kernel
 from lecture_code.kernels import support
+from lecture_code.kernels.parts import tiling
 from lecture_code.lab.internals import compile_triton
+from tests.cards import CARDS
 from tests.promises import row_operations, training_operations
 from tests.promises.operations import (
     OPERATIONS,
@@ -20,8 +20,6 @@ from tests.promises.operations import (
     outer_linear,
 )
 
-# The most shared memory that one block may use, in KiB.
-CARDS = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64}
 TILED = ("linear", "lora_linear", "outer_linear", "attention", "packed_attention")
 BY_ROWS = (
     "layer_norm",
@@ -54,14 +52,15 @@ def launch_everything(op):
 
 
 def assert_compiles_and_fits(launching, arch):
-    limit = 1024 * CARDS[arch]
-    with mock.patch.object(support, "interpret") as launches, contextlib.ExitStack() as patches:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("lecture_code.kernels.") and hasattr(module, "shared_memory"):
-                patches.enter_context(mock.patch.object(module, "shared_memory", lambda _: limit))
+    card, limit = CARDS[arch], CARDS[arch].shared_bytes
+    card = card._replace(sms=(tiling.ASSUMED_CARD or card).sms)
+    with mock.patch.object(support, "interpret") as launches, mock.patch.object(tiling, "ASSUMED_CARD", card):
         launching()
     assert launches.called
     for (kernel, _grid, *args), options in launches.call_args_list:
+        assert not any(param.is_constexpr for param in kernel.params[: len(args)]), (
+            f"name {kernel}'s constants"
+        )
         assert compile_triton(kernel, arch, *args, **options).metadata.shared <= limit, kernel
 
 

@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lecture_code import criteo, hardware, training
-from lecture_code.kernels import support
-from lecture_code.kernels.parts import matmul
 from lecture_code.models.dlrm import DLRM, DLRMConfig
 from lecture_code.models.dlrm.fused import FusedDLRM
 from lecture_code.training.fused import FusedStep
 from lecture_code.training.loop import Loop
 from lecture_code.training.stepping import make_optimizer
+from tests.cards import assume_card
 from tests.promises.checks import poisoned
 from tests.promises.test_other_cards import CARDS, assert_compiles_and_fits
 from tests.training.test_training import SPARSE, TINY, assert_same_weights, train
@@ -68,13 +67,13 @@ def check_steps(config, device, sizes, make=make_optimizer, dtype=torch.float32,
 
 @every_config
 def test_one_step_at_rate_1_with_colliding_ids(config, device, monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     with poisoned():
         check_steps(config, device, [45])
 
 
 def test_a_bfloat16_step_whose_sums_are_split(device, monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     config = dataclasses.replace(ODD, bottom_hidden=(20,), top_hidden=(40,))
     check_steps(config, device, [600], dtype=torch.bfloat16, tolerance=0.15)
 
@@ -219,8 +218,7 @@ def test_what_cannot_work_is_refused(device):
 
 @pytest.mark.parametrize("arch", CARDS)
 def test_the_step_compiles_for_other_cards(arch, monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
-    monkeypatch.setattr(matmul, "FULL_GRID", 1)
+    assume_card(monkeypatch, sms=1)
     model = DLRM(dataclasses.replace(SPARSE, embedding_dim=16, bottom_hidden=(), top_hidden=(128, 128)))
     step = FusedStep(model, make_optimizer(model), dtype=torch.float32 if arch == "sm_75" else torch.bfloat16)
     assert_compiles_and_fits(lambda: step(*draw(model.config, 4096, "cpu")), arch)

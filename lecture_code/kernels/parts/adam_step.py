@@ -16,7 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.dispatch import is_plain
-from lecture_code.kernels.support import FLOAT_DTYPES, cdiv, check_tensors, launch, wants_huge_tiles
+from lecture_code.kernels.parts.tiling import block_for
+from lecture_code.kernels.support import FLOAT_DTYPES, cdiv, check_tensors, launch
 
 ADAM_CHUNK = 1024
 TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
@@ -290,7 +291,7 @@ class AdamPlan:
     def __init__(self, slots: Sequence[Slot]) -> None:
         first = slots[0].param
         check_tensors(param=first)
-        self.device, self.chunk = first.device, 2**15 if wants_huge_tiles(first) else ADAM_CHUNK
+        self.device, self.chunk = first.device, block_for(first, 2**15, ADAM_CHUNK)
         self.temporaries: dict[int, Slot] = {}
         self.stand_ins: list[tuple[Tensor, Tensor]] = []
         self.rows: dict[tuple[Any, ...], dict[int, bytes]] = {}  # Their fixed words, by the slot's place.
@@ -347,7 +348,11 @@ class AdamPlan:
 
     def update(self, tables: list[AdamTable], all_factors: list[Tensor], undo: bool = False) -> None:
         for (words, tensors, chunks, chunk, constants), factors in zip(tables, all_factors, strict=True):
-            launch(adam_kernel, chunks, words, factors, tensors, *constants, undo, chunk)
+            param, grad, copy, amsgrad = constants
+            launch(
+                adam_kernel, chunks, words, factors, tensors,
+                PARAM=param, GRAD=grad, COPY=copy, AMSGRAD=amsgrad, UNDO=undo, CHUNK=chunk,
+            )  # fmt: skip
         for tensor, stand_in in self.stand_ins:
             tensor.detach().copy_(stand_in)
 
@@ -355,7 +360,17 @@ class AdamPlan:
 def find_overflow(tables: list[AdamTable], overflow: Tensor, scale: Tensor | None) -> None:
     """Set `overflow` to 1 if a gradient is not finite once it is unscaled."""
     for words, tensors, chunks, chunk, constants in tables:
-        launch(overflow_kernel, chunks, words, overflow, scale, tensors, constants[1], chunk, num_warps=1)
+        launch(
+            overflow_kernel,
+            chunks,
+            words,
+            overflow,
+            scale,
+            tensors,
+            GRAD=constants[1],
+            CHUNK=chunk,
+            num_warps=1,
+        )
 
 
 def count_step(tables: list[AdamTable], overflow: Tensor | None, scale: Tensor | None) -> list[Tensor]:
@@ -363,5 +378,7 @@ def count_step(tables: list[AdamTable], overflow: Tensor | None, scale: Tensor |
     all_factors = []
     for words, tensors, *_ in tables:
         all_factors.append(factors := words.new_empty((tensors, 16), dtype=torch.float32))
-        launch(factors_kernel, cdiv(tensors, 32), words, factors, overflow, scale, tensors, 32, num_warps=1)
+        launch(
+            factors_kernel, cdiv(tensors, 32), words, factors, overflow, scale, tensors, BLOCK=32, num_warps=1
+        )
     return all_factors

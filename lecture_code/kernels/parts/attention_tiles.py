@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lecture_code.kernels.parts.matmul import fills_the_card, is_hopper
-from lecture_code.kernels.support import cdiv, next_power_of_2, shared_memory, wants_huge_tiles
+from lecture_code.kernels.parts.tiling import card_of
+from lecture_code.kernels.support import cdiv, next_power_of_2
 
 CACHED_BYTES = 2**23  # The heads that run together read about this much, over and over, from the L2 cache.
 
@@ -135,7 +135,7 @@ def score_dtype(q: Tensor) -> torch.dtype:
 
     float32 gets float64 on the large cards, from the A100 on, whose tensor cores take it.
     """
-    return torch.float64 if q.itemsize == 4 and shared_memory(q.device) >= 163 * 1024 else torch.float32
+    return torch.float64 if q.itemsize == 4 and card_of(q).shared_bytes >= 163 * 1024 else torch.float32
 
 
 class AttentionTiling(NamedTuple):
@@ -152,9 +152,9 @@ def attention_tiling(
     """For the kernel "forward", or for the one that finds the gradient of the "queries" or of the "keys"."""
     (batch, heads, queries, size), keys = q.shape, k.shape[2]
     packed, cols = 0 if starts is None else len(starts) - 1, max(next_power_of_2(size), 16)
-    if wants_huge_tiles(q):
+    if card_of(q).interpreted:
         kept, streamed, warps, stages = 512, 512, 4, 1
-    elif q.itemsize == 4 or (room := shared_memory(q.device)) < 99 * 1024:
+    elif q.itemsize == 4 or (room := card_of(q).shared_bytes) < 99 * 1024:
         kept, streamed, warps, stages = SMALL_TILES[max(cols, 64)]
     else:
         tiles = ROOMY_TILES[kernel] if room >= 227 * 1024 else MODEST_TILES
@@ -163,12 +163,12 @@ def attention_tiling(
     rows, others = (keys, queries) if kernel == "keys" else (queries, keys)
     if (enough := max(next_power_of_2(rows // max(packed, 1)), 16)) < kept:  # Such as a step of decoding.
         kept, warps = enough, 4
-    if wants_huge_tiles(q):
+    if card_of(q).interpreted:
         streamed = min(streamed, max(next_power_of_2(others), 16))
     blocks = rows // kept + packed if packed else cdiv(rows, kept)
     together = min(max(CACHED_BYTES // max(2 * others * size * q.itemsize, 1), 1), batch * heads)
     options = {"num_warps": warps, "num_stages": stages}
-    if kernel == "forward" and size == 64 and q.itemsize == 2 and not dropout and is_hopper(q.device):
+    if kernel == "forward" and size == 64 and q.itemsize == 2 and not dropout and card_of(q).is_hopper:
         options["maxnreg"] = 128  # Then four programs share a multiprocessor.
     return AttentionTiling(
         batch * heads * blocks if rows and size else 0,
@@ -187,9 +187,8 @@ def suits_attention_tma(tiling: AttentionTiling, q: Tensor, k: Tensor, v: Tensor
         q.shape[3] == 128
         and q.itemsize == 2
         and min(q.shape[2], k.shape[2]) >= 64
-        and fills_the_card(tiling.programs)
-        and not wants_huge_tiles(q)
-        and is_hopper(q.device)
+        and card_of(q).is_filled_by(tiling.programs)
+        and card_of(q).is_hopper
         and all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
         and all(0 < stride < 2**39 and stride % 8 == 0 for x in (q, k, v) for stride in x.stride()[:3])
     )

@@ -2,17 +2,21 @@
 
 A kernel reads and writes bare memory, so PyTorch sees nothing of what it does. Whatever else a tensor carries, such
 as a tangent, a pending minus sign or a place in a graph, would be dropped without a word. Every launcher therefore
-wears `opaque`, which calls it only when there is nothing of that kind to drop.
+wears `opaque`, which calls it only when there is nothing of that kind to drop. Such a call may also follow a plan.
 """
 
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from triton import knobs
+
+from lecture_code.kernels.parts.plans import current_stream, is_recording, record_plan
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -21,6 +25,13 @@ _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # F
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _NO_TENSORS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _has_storage = torch._C._has_storage
+_device_of, _current_device = Tensor.get_device, getattr(torch._C, "_cuda_getDevice", None)
+
+CALLS_BEFORE_A_PLAN = 16  # Making a plan costs about what it saves in so many calls.
+MOST_PLANS = 4096  # In each thread. Past that, the oldest makes way.
+_thread = (
+    threading.local()
+)  # A replay needs the thread's CUDA context, which the calls before it have set up.
 
 
 def _tensors_in(args: Iterable[Any]) -> list[Tensor]:
@@ -73,16 +84,24 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     )
 
 
-def record(function: Any, *args: Any) -> Any:
-    """Apply an `autograd.Function`. `torch.compile` refuses to pass it one tensor twice, so a repeat is a view."""
-    if torch.compiler.is_compiling():
-        args = tuple(
-            arg.view_as(arg)
-            if isinstance(arg, Tensor) and any(arg is other for other in args[:place])
-            else arg
-            for place, arg in enumerate(args)
-        )
+class FusedFunction(torch.autograd.Function):
+    """The base of our `autograd.Function`s. Their arguments are tensors and constants, and `record` applies them."""
+
+
+def record(function: type[FusedFunction], *args: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        _keep_functions_whole()
     return function.apply(*args)
+
+
+def _keep_functions_whole() -> None:
+    """Dynamo would trace a backward pass as if nobody could record it, and so drop a second derivative."""
+    for function in FusedFunction.__subclasses__():
+        torch.compiler.allow_in_graph(function)
+
+
+# As `torch.compiler.assume_constant_result`, which takes a second to import: Dynamo runs it, and does not trace it.
+_keep_functions_whole._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def can_launch(*args: Any) -> bool:
@@ -97,6 +116,99 @@ def can_launch(*args: Any) -> bool:
         elif isinstance(arg, Tensor) and (not is_plain(arg) or (recording and arg.requires_grad)):
             return False
     return not (is_traced() or is_transformed(args))
+
+
+def planned(function: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Replay the function's launches, once it has been called often with arguments of one layout. See `plans.py`.
+
+    What it does must follow from `_layout`: so not from values, nor from whether two tensors share memory.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        values = (*args, *kwargs.values()) if kwargs else args
+        if (layout := _layout(values)) is None:
+            return function(*args, **kwargs)
+        plans, key = _thread.__dict__, (function, *kwargs, *layout)
+        plan = plans.get(key, 0)  # Or, until there is one, the count of calls.
+        if type(plan) is not int:
+            return plan(*values, current_stream(layout[-1]))
+        if plan < 0:
+            return function(*args, **kwargs)
+        if len(plans) >= MOST_PLANS:
+            del plans[next(iter(plans))]
+        plans[key], tensors = plan + 1, _tensors_in(values)
+        # Of a tensor that came twice, a plan could not tell which of the two was meant.
+        if plan < CALLS_BEFORE_A_PLAN or len(set(map(id, tensors))) < len(tensors) or not can_launch(*values):
+            return function(*args, **kwargs)
+        result, replay = record_plan(lambda: function(*args, **kwargs), values)
+        plans[key] = replay or -1
+        return result
+
+    # `torch.compile` counts recompilations by code object, and gives up after eight.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return call
+
+
+def forget_plans() -> None:
+    """For a test that changes how tiles are chosen."""
+    global _thread
+    _thread = threading.local()
+
+
+def _layout(args: Iterable[Any]) -> list[Any] | None:
+    """All that a launcher may act on, with the GPU's number last; or None if this call must not follow a plan."""
+    layout: list[Any] = []
+    device, recording, has_float32 = -1, torch.is_grad_enabled(), False
+    for arg in args:
+        if (kind := type(arg)) is Tensor or kind is torch.nn.Parameter:
+            if recording and arg.requires_grad:
+                return None
+            try:
+                address, device, dtype = arg.data_ptr(), _device_of(arg), arg.dtype
+                layout += (
+                    arg.shape,
+                    arg.stride(),
+                    dtype,
+                    device,
+                    address % 16 if address else -1,
+                    arg.is_neg(),
+                )
+            except RuntimeError:  # It has no memory, or no strides.
+                return None
+            has_float32 |= dtype is torch.float32
+        elif kind in _NO_TENSORS:
+            layout += kind, arg  # 1, 1.0 and True are equal.
+        elif (kind is list or kind is tuple) and _NO_TENSORS.issuperset(kinds := tuple(map(type, arg))):
+            layout += kinds, tuple(arg)
+        else:
+            return None
+    if device < 0 or device != _current_device() or _is_followed():  # type: ignore[misc]
+        return None
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    layout += autocast, has_float32 and allows_tf32(), device
+    return layout
+
+
+def _is_followed() -> bool:
+    """Whether a tracer, a transform, a profiler or a check wants to see this call as it is written."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or torch._C._get_deterministic_algorithms()
+        or getattr(knobs.runtime.launch_enter_hook, "calls", knobs.runtime.launch_enter_hook)
+        or is_recording()
+    )
+
+
+def allows_tf32() -> bool:
+    """Whether torch's own float32 matmuls may round to TF32, by whichever of its three settings."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def opaque(
@@ -163,6 +275,6 @@ def opaque(
                     )
             return operator(*args)
 
-        return cast(Callable[Params, Result], call)
+        return cast(Callable[Params, Result], call if mutates else planned(call))
 
     return decorate

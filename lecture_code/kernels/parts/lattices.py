@@ -100,6 +100,6 @@ def lattice_spans(
     spans = empty_spans(frame_lengths)
     launch(
         lattice_spans_kernel, 1, spans, frame_lengths.contiguous(), label_lengths.contiguous(), len(frame_lengths),
-        *limits, total, 256, **WITH_ASSERTIONS,
+        *limits, total, BLOCK=256, **WITH_ASSERTIONS,
     )  # fmt: skip
     return spans

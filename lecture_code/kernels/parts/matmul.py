@@ -11,20 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.support import (
-    cdiv,
     check_shape,
     check_tensors,
     given,
-    launch,
-    next_power_of_2,
-    shared_memory,
-    tile_indices,
-    tile_shape,
-    wants_huge_tiles,
 )
-
-FULL_GRID = 128  # About one program for each multiprocessor of a large card.
-
 
 # ---- In a kernel ----
 
@@ -109,85 +99,6 @@ def add_product(
         inner = start + tl.arange(0, BLOCK_DEPTH)
         total = add_dot(total, load_matrix(a, row, inner[None, :]), load_matrix(b, inner[:, None], col))
     return total
-
-
-@triton.jit
-def add_parts_kernel(
-    parts_ptr: tl.tensor, count: tl.tensor, bias_ptr: tl.tensor, out: tl.tuple,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
-    total = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-    for part in range(count):
-        total += tl.load(
-            parts_ptr + (row * count + part) * out.cols + col, (row < out.rows) & (col < out.cols)
-        )
-    store_matrix(out, row, col, add_bias(total, bias_ptr, col, out.cols))
-
-
-def add_parts(out: Tensor, parts: Tensor, bias: Tensor | None = None) -> None:
-    """out = parts.sum(1) + bias, for contiguous parts [rows, count, cols]. Unlike atomics, it repeats exactly."""
-    rows, count, cols = parts.shape
-    programs, *tile = tile_shape(rows, cols, 2**16 if wants_huge_tiles(out) else 512, max_cols=512)
-    launch(add_parts_kernel, programs, parts, count, bias, as_matrix(out), *tile)
-
-
-# ---- Tiles for a card ----
-
-
-class Tiling(NamedTuple):
-    programs: int
-    blocks: tuple[int, int, int]  # BLOCK_ROWS, BLOCK_COLS, BLOCK_DEPTH
-    options: dict[str, int]
-
-
-def dot_side(size: int, most: int = 1 << 30) -> int:
-    return min(max(next_power_of_2(size), 16), most)  # tl.dot wants sides of at least 16.
-
-
-def fills_the_card(programs: int) -> bool:
-    return programs >= FULL_GRID
-
-
-def multiprocessors(device: torch.device) -> int:
-    return (
-        FULL_GRID if device.type == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
-    )
-
-
-def is_hopper(device: torch.device) -> bool:
-    """Whether the card is an H100 or its like. An AMD card may call itself 9.x too, but has less shared memory."""
-    roomy = shared_memory(device) >= 227 * 1024
-    return roomy and (device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9)
-
-
-def matmul_tiling(
-    like: Tensor, rows: int, cols: int, depth: int, copies: int = 1, widest: int = 256
-) -> Tiling:
-    """The largest tile that fits the card and still fills it, when `copies` programs share each tile."""
-    if wants_huge_tiles(like):
-        choices = [(512, 512, 512, 4)]
-    elif like.dtype == torch.float32:  # It has no tensor cores to feed.
-        choices = [(32, 64, 16, 4)]
-    else:  # Shared memory holds three steps of both operands: two load while the third is multiplied.
-        room = shared_memory(like.device)
-        choices = [(128, 256, 64, 8), (128, 128, 64, 4), (64, 64, 64, 4)]
-        choices = [
-            (m, n, k, warps) for m, n, k, warps in choices if 3 * 2 * (m + n) * k <= room and n <= widest
-        ]
-    for most_rows, most_cols, most_depth, warps in choices:
-        blocks = dot_side(rows, most_rows), dot_side(cols, most_cols), dot_side(depth, most_depth)
-        programs = cdiv(rows, blocks[0]) * cdiv(cols, blocks[1])
-        options = {"num_warps": warps, "num_stages": 3}
-        if fills_the_card(programs * copies):
-            break
-    return Tiling(programs, blocks, options)
-
-
-def depth_per_part(like: Tensor, tiles: int, depth: int) -> int:
-    """How much of a long sum one program takes, when the output's tiles are too few to fill the card."""
-    parts = 1 if tiles >= FULL_GRID or wants_huge_tiles(like) else cdiv(2 * FULL_GRID, max(tiles, 1))
-    return max(cdiv(depth, 512 * parts), 1) * 512
 
 
 # ---- Arguments ----

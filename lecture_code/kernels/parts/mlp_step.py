@@ -12,18 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.matmul import (
-    add_product,
-    as_matrix,
-    depth_per_part,
-    dot_side,
-    grouped_tile,
-    load_matrix,
-    matmul_tiling,
-    multiprocessors,
-    store_matrix,
-)
-from lecture_code.kernels.support import cdiv, launch, tile_indices, tile_shape, wants_huge_tiles
+from lecture_code.kernels.parts.matmul import add_product, as_matrix, grouped_tile, load_matrix, store_matrix
+from lecture_code.kernels.parts.tiling import block_for, card_of, dot_side, tile_for
+from lecture_code.kernels.parts.tiling_matmul import depth_per_part, matmul_tiling
+from lecture_code.kernels.support import cdiv, launch, tile_indices
 
 # ---- Casting the weights and the counts ----
 
@@ -38,10 +30,11 @@ def pack_kernel(_: tl.tensor, sources: tl.tuple, targets: tl.tuple, BLOCK: tl.co
 
 def pack_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Cast every source matrix into its target in one launch. A wider target is padded with zeros."""
-    block = 2**14 if wants_huge_tiles(targets[0]) else 512
-    programs = cdiv(max(target.numel() for target in targets), block)
+    largest = max(target.numel() for target in targets)
+    block = block_for(targets[0], largest, 512)
     launch(
-        pack_kernel, programs, targets[0], tuple(map(as_matrix, sources)), tuple(map(as_matrix, targets)), block,
+        pack_kernel, cdiv(largest, block), targets[0], tuple(map(as_matrix, sources)),
+        tuple(map(as_matrix, targets)), BLOCK=block,
     )  # fmt: skip
 
 
@@ -57,8 +50,15 @@ def signed_log_kernel(
 def signed_log(counts: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """sign(counts) * log(1 + |counts|), cast, and padded with zeros to `width` columns."""
     out = counts.new_empty(len(counts), width, dtype=dtype)
-    programs, *tile = tile_shape(len(out), width, 2**13 if wants_huge_tiles(out) else 1024, max_cols=64)
-    launch(signed_log_kernel, programs, as_matrix(out), as_matrix(counts), *tile)
+    tile = tile_for(out, len(out), width, elements=1024, max_cols=64)
+    launch(
+        signed_log_kernel,
+        tile.programs,
+        as_matrix(out),
+        as_matrix(counts),
+        BLOCK_ROWS=tile.rows,
+        BLOCK_COLS=tile.cols,
+    )
     return out
 
 
@@ -129,14 +129,6 @@ def click_loss_kernel(
         tl.atomic_add(grad_bias_ptr, tl.sum(grad_bias), sem="relaxed")
 
 
-def loss_tiling(x: Tensor) -> tuple[int, int, int, int]:
-    """The rows of a span, a tile's rows and columns, and its warps."""
-    rows, cols = x.shape
-    block_cols = dot_side(cols, 512)
-    block_rows = dot_side(rows, 512) if wants_huge_tiles(x) else 4096 // block_cols
-    return block_rows * cdiv(rows, block_rows * 2 * multiprocessors(x.device)), block_rows, block_cols, 8
-
-
 def click_loss_(
     loss: Tensor, grad_weight: Tensor, grad_bias: Tensor, grad_bias_below: Tensor | None,
     x: Tensor, weight: Tensor, bias: Tensor, labels: Tensor,
@@ -146,11 +138,13 @@ def click_loss_(
     With `grad_bias_below`, x came out of a ReLU, and the gradient is taken through that too.
     """
     grad_x, (rows, cols) = torch.empty_like(x), x.shape
-    span, *tile, warps = loss_tiling(x)
+    block_cols = dot_side(cols, 512)
+    block_rows = block_for(x, rows, 4096 // block_cols, most=512)
+    span = block_rows * cdiv(rows, block_rows * 2 * card_of(x).sms)
     launch(
-        click_loss_kernel, cdiv(rows, span) * cdiv(cols, tile[1]), *map(as_matrix, (grad_x, x, weight)), bias,
+        click_loss_kernel, cdiv(rows, span) * cdiv(cols, block_cols), *map(as_matrix, (grad_x, x, weight)), bias,
         as_matrix(labels[:, None]), 1 / rows, loss, grad_weight, grad_bias, grad_bias_below,
-        span, cols <= tile[1], *tile, num_warps=warps,
+        span, ONE_TILE=cols <= block_cols, BLOCK_ROWS=block_rows, BLOCK_COLS=block_cols, num_warps=8,
     )  # fmt: skip
     return grad_x
 
@@ -183,7 +177,7 @@ def input_gradient_(
     tiling = matmul_tiling(x, len(x), x.shape[1], grad_z.shape[1], widest=128)
     launch(
         input_gradient_kernel, tiling.programs, *map(as_matrix, (grad_x, grad_z, weight, x)), grad_bias_below,
-        *tiling.blocks, **tiling.options,
+        **tiling.constants,
     )  # fmt: skip
     return grad_x
 
@@ -214,5 +208,5 @@ def weight_gradient_(grad_weight: Tensor, grad_z: Tensor, x: Tensor, factor: flo
         tiling.options["num_warps"] = 8
     launch(
         weight_gradient_kernel, tiling.programs * cdiv(samples, span), *map(as_matrix, (grad_weight, grad_z.T, x)),
-        tiling.programs, span, float(factor), *tiling.blocks, **tiling.options,
+        tiling.programs, span, float(factor), **tiling.constants,
     )  # fmt: skip

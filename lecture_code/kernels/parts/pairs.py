@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.dispatch import opaque
-from lecture_code.kernels.parts.matmul import as_matrix, dot_side
-from lecture_code.kernels.support import cdiv, launch, wants_huge_tiles
+from lecture_code.kernels.parts.matmul import as_matrix
+from lecture_code.kernels.parts.tiling import block_for, dot_side
+from lecture_code.kernels.support import cdiv, launch
 
 MAX_VECTORS = 32_768  # The pairs' numbers then fit in 32 bits.
 
@@ -32,10 +33,11 @@ def as_vectors(tensor: Tensor | None) -> Any:
     return None if tensor is None else Vectors._make((tensor, *tensor.shape, tensor.stride(0)))
 
 
-def pair_tiling(like: Tensor, samples: int, count: int, dim: int) -> tuple[int, tuple[int, int, int]]:
-    """The number of programs, and (BLOCK_SAMPLES, BLOCK_VECTORS, BLOCK_DIM). Each of four warps gets a sample."""
-    blocks = dot_side(samples, 256) if wants_huge_tiles(like) else 4, dot_side(count, 32), dot_side(dim, 32)
-    return cdiv(samples, blocks[0]) * cdiv(count, blocks[1]), blocks
+def pair_tiling(like: Tensor, samples: int, count: int, dim: int) -> tuple[int, dict[str, int]]:
+    """The number of programs, and the launch's constants. Each of four warps gets a sample."""
+    block_samples, block_vectors = block_for(like, samples, 4, most=256), dot_side(count, 32)
+    blocks = {"BLOCK_SAMPLES": block_samples, "BLOCK_VECTORS": block_vectors, "BLOCK_DIM": dot_side(dim, 32)}
+    return cdiv(samples, block_samples) * cdiv(count, block_vectors), blocks
 
 
 @triton.jit
@@ -119,6 +121,6 @@ def pairs_backward(grad_pairs: Tensor, vectors: Tensor) -> Tensor:
     grad = vectors.new_empty(vectors.shape)
     programs, blocks = pair_tiling(vectors, *vectors.shape)
     launch(
-        pairs_backward_kernel, programs, grad, as_matrix(grad_pairs), as_vectors(vectors), *blocks, num_stages=1,
+        pairs_backward_kernel, programs, grad, as_matrix(grad_pairs), as_vectors(vectors), **blocks, num_stages=1,
     )  # fmt: skip
     return grad

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lecture_code.kernels.parts.matmul import fills_the_card, is_hopper
-from lecture_code.kernels.support import cdiv, wants_huge_tiles
+from lecture_code.kernels.parts.tiling import card_of
+from lecture_code.kernels.support import cdiv
 
 TMA_DEPTH = 64
 
@@ -21,12 +21,11 @@ def suits_tma(a: Tensor, b: Tensor, out: Tensor) -> bool:
     """Whether `out = a @ b` can run here, and is large enough to repay the descriptions. `b` may be transposed."""
     rows, cols = out.shape
     return (
-        fills_the_card(cdiv(rows, 128) * cdiv(cols, 128))
+        card_of(a).is_filled_by(cdiv(rows, 128) * cdiv(cols, 128))
         and min(rows, cols) > 64
         and a.shape[1] >= TMA_DEPTH
         and a.dtype != torch.float32
-        and not wants_huge_tiles(a)
-        and is_hopper(a.device)
+        and card_of(a).is_hopper
         and all(map(can_describe, (a, b.T if b.stride(0) == 1 else b, out)))
     )
 

@@ -10,12 +10,8 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.activations import activate
 from lecture_code.kernels.parts.dropout import Dropout, is_kept
-from lecture_code.kernels.parts.matmul import (
-    add_bias,
-    fills_the_card,
-    grouped_corner,
-    multiprocessors,
-)
+from lecture_code.kernels.parts.matmul import add_bias, grouped_corner
+from lecture_code.kernels.parts.tiling import card_of
 from lecture_code.kernels.parts.tma import add_described_product, describe, describe_operands
 from lecture_code.kernels.support import cdiv, launch, rough_tanh
 
@@ -68,16 +64,16 @@ def persistent_linear_(
 ) -> None:  # fmt: skip
     rows, cols = out.shape
     wide = cdiv(cols, 128) % 2 == 0 or cols > 1024  # Otherwise much of the last wide tile would be padding.
-    if wide and fills_the_card(cdiv(rows, 128) * cdiv(cols, 256)) and out.dtype == x.dtype:
+    if wide and card_of(x).is_filled_by(cdiv(rows, 128) * cdiv(cols, 256)) and out.dtype == x.dtype:
         block_cols, side_by_side, warps, stages = 256, 1, 8, 4 if residual is None else 3
     elif residual is None:
         block_cols, side_by_side, warps, stages = 128, 2, 4, 3
     else:  # The residual's tile leaves no room for a second program.
         block_cols, side_by_side, warps, stages = 128, 1, 8, 4
-    programs = min(cdiv(rows, 128) * cdiv(cols, block_cols), side_by_side * multiprocessors(x.device))
+    programs = min(cdiv(rows, 128) * cdiv(cols, block_cols), side_by_side * card_of(x).sms)
     halves = [None if each is None else describe(each, 128, block_cols // 2) for each in (out, z, residual)]
     launch(
         persistent_linear_kernel, programs, *halves, *describe_operands(x, weight_t, 128, block_cols),
-        rows, cols, x.shape[1], bias, dropout, gain, activation, 128, block_cols,
+        rows, cols, x.shape[1], bias, dropout, gain, ACTIVATION=activation, BLOCK_ROWS=128, BLOCK_COLS=block_cols,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip

@@ -8,14 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.dropout import Dropout, is_kept
-from lecture_code.kernels.parts.matmul import (
-    add_bias,
-    as_matrix,
-    dot_side,
-    fills_the_card,
-    grouped_corner,
-    load_matrix,
-)
+from lecture_code.kernels.parts.matmul import add_bias, as_matrix, grouped_corner, load_matrix
+from lecture_code.kernels.parts.tiling import card_of, dot_side
 from lecture_code.kernels.parts.tma import add_described_product, describe, describe_operands
 from lecture_code.kernels.support import cdiv, launch
 
@@ -41,9 +35,11 @@ def tma_adapted_matmul_kernel(
     out.store([top, left], add_bias(total, bias_ptr, col, up.cols).to(out.dtype))
 
 
-def adapted_tiling(rows: int, cols: int, depth: int, rank: int, masked: bool) -> tuple[int, dict[str, int]]:
+def adapted_tiling(
+    x: Tensor, rows: int, cols: int, depth: int, rank: int, masked: bool
+) -> tuple[int, dict[str, int]]:
     """A tile's width, and its options. Narrow tiles share a multiprocessor, and fill one another's pauses."""
-    if depth >= DEEP and fills_the_card(cdiv(rows, 128) * cdiv(cols, 256)):
+    if depth >= DEEP and card_of(x).is_filled_by(cdiv(rows, 128) * cdiv(cols, 256)):
         return 256, {"num_warps": 8, "num_stages": 4 if rank <= 32 else 3}  # The adapter needs room too.
     return 128, {"num_warps": 8, "num_stages": 3} if masked else {"num_warps": 4, "num_stages": 2}
 
@@ -52,7 +48,7 @@ def tma_adapted_matmul_(
     out: Tensor, x: Tensor, weight: Tensor, low: Tensor, up: Tensor, bias: Tensor | None, dropout: Dropout | None,
 ) -> None:  # fmt: skip
     (rows, cols), depth, block_rank = out.shape, x.shape[1], dot_side(len(up), 64)
-    block_cols, options = adapted_tiling(rows, cols, depth, len(up), dropout is not None)
+    block_cols, options = adapted_tiling(x, rows, cols, depth, len(up), dropout is not None)
     launch(
         tma_adapted_matmul_kernel, cdiv(rows, 128) * cdiv(cols, block_cols), describe(out, 128, block_cols),
         *describe_operands(x, weight, 128, block_cols), depth, as_matrix(low), as_matrix(up), bias, dropout,

@@ -13,6 +13,7 @@ from lecture_code.cuda.source import CSRC
 from lecture_code.kernels import support
 from lecture_code.lab.analysis import nvrtc, occupancy
 from lecture_code.lab.analysis.cards import CARDS
+from tests.cards import assume_card
 from tests.promises.operations import OPERATIONS, each
 from tests.promises.test_other_cards import launch_once
 
@@ -156,7 +157,7 @@ def triton_launches(op):
 @pytest.mark.gpu
 @each([op for op in OPERATIONS if not (op.is_cuda or op.variant)])
 def test_occupancy_is_the_runtimes_for_our_triton_kernels(op, monkeypatch):
-    monkeypatch.setattr(support, "HUGE_TILES_ON_CPU", False)
+    assume_card(monkeypatch)
     launches = triton_launches(op)
     assert launches
     for kernel, args, options in launches:

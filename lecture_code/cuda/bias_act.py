@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lecture_code.cuda.module import Kernel, Module
@@ -11,11 +12,13 @@ from lecture_code.cuda.source import CSRC
 from lecture_code.kernels.bias_act import (
     BIAS_ACT_LAUNCHERS,
     BiasAct,
-    backward_formula,
-    backward_outputs,
     check_arguments,
     forward_formula,
     forward_output,
+)
+from lecture_code.kernels.parts.activation_backward import (
+    activation_backward_formula,
+    activation_backward_outputs,
 )
 from lecture_code.kernels.parts.activations import ACTIVATIONS
 from lecture_code.kernels.parts.dispatch import needs_grad, opaque, planned, record
@@ -69,20 +72,25 @@ def _forward(
     return out
 
 
-@opaque(backward_outputs, formula=backward_formula)
-def _backward(grad_out: Tensor, saved: Tensor | None, activation: str | None) -> tuple[Tensor, Tensor]:
-    """The gradient of z = x + scale * other + bias, and its sum over rows."""
-    grad_z, grad_bias = backward_outputs(grad_out)
+@opaque(activation_backward_outputs, formula=activation_backward_formula)
+def _backward(
+    grad_out: Tensor, dtype: torch.dtype, bias_dtype: torch.dtype | None, activation: str | None,
+    saved: Tensor | None, from_output: bool, bias: Tensor | None, seed: Tensor | None, dropout_p: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`activation_backward`, as `BiasAct` calls it: in the dtype of `grad_out`, and without dropout."""
+    grad_z, grad_bias = activation_backward_outputs(grad_out, dtype, bias_dtype)
+    if saved is not None and bias is not None:
+        saved = _forward(saved, bias, None, 1.0, None)
     grad_out, saved = as_rows(grad_out), None if saved is None else saved.contiguous()
     rows, cols = grad_out.shape
-    column_sums = grad_bias.new_empty(cdiv(rows, STRIP_ROWS), cols)
+    column_sums = grad_z.new_empty(cdiv(rows, STRIP_ROWS), cols, dtype=torch.float32)
     width = _pack_width(grad_out.itemsize, grad_out, saved, steps=cols | grad_out.stride(0))
     _kernel(_BACKWARD, "bias_act_backward_kernel", grad_out.dtype, width=width)(
         cdiv(column_sums.numel(), THREADS * width), THREADS,
         grad_out, saved, grad_z, column_sums, rows, cols, grad_out.stride(0), STRIP_ROWS,
         ACTIVATIONS.index(activation),
     )  # fmt: skip
-    return grad_z, add_partials(grad_bias, column_sums)
+    return grad_z, grad_bias if bias_dtype is None else add_partials(grad_bias, column_sums)
 
 
 BIAS_ACT_LAUNCHERS["CUDA"] = _forward, _backward

@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.activations import activate, activation_backward, check_activation, gelu_slope
+from lecture_code.kernels.parts.activation_backward import activation_backward
+from lecture_code.kernels.parts.activations import activate, check_activation
 from lecture_code.kernels.parts.dispatch import FusedFunction, is_traced, needs_grad, opaque, planned, record
-from lecture_code.kernels.parts.partial_sums import add_partials
 from lecture_code.kernels.parts.tiling import cover
 from lecture_code.kernels.support import (
     as_rows,
@@ -24,7 +24,6 @@ from lecture_code.kernels.support import (
     check_number,
     check_shape,
     check_tensors,
-    flatten_rows,
     given,
     launch,
     promoted_dtype,
@@ -69,32 +68,6 @@ def bias_act_kernel(
     tl.store(out_ptr + row * cols + col, activate(z, ACTIVATION), mask)
 
 
-@triton.jit
-def bias_act_backward_kernel(
-    grad_out_ptr: tl.tensor, saved_ptr: tl.tensor, grad_z_ptr: tl.tensor, column_sums_ptr: tl.tensor,
-    rows: tl.tensor, cols: tl.tensor, grad_out_stride: tl.tensor,
-    ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
-    mask = (row < rows) & (col < cols)
-
-    # Lanes outside the tensor load 0, so that they add nothing to the column sums.
-    grad = tl.load(grad_out_ptr + row * grad_out_stride + col, mask, other=0.0).to(tl.float32)
-    if ACTIVATION is not None:
-        saved = tl.load(saved_ptr + row * cols + col, mask, other=0.0).to(tl.float32)
-        if ACTIVATION == "relu":  # Here and for the sigmoid, `saved` is the output.
-            grad = tl.where(saved <= 0, 0.0, grad)
-        elif ACTIVATION == "sigmoid":
-            grad *= saved * (1 - saved)
-        else:  # GELU's output does not give its slope, so `saved` is z.
-            grad *= gelu_slope(saved)
-    tl.store(grad_z_ptr + row * cols + col, grad, mask)
-
-    # The bias was added to every row, so its gradient is a sum over rows. This tile adds up its own share.
-    tile_row = tl.min(row) // BLOCK_ROWS
-    tl.store(column_sums_ptr + tile_row * cols + col, tl.sum(grad, axis=0, keep_dims=True), col < cols)
-
-
 # ---- Formulas, for higher derivatives ----
 
 
@@ -107,11 +80,6 @@ def forward_formula(
 
 def _in_place_formula(x: Tensor, *rest: Any) -> None:
     x.copy_(forward_formula(x.clone(), *rest))
-
-
-def backward_formula(grad_out: Tensor, saved: Tensor | None, activation: str | None) -> tuple[Tensor, Tensor]:
-    grad_z = activation_backward(grad_out, saved, activation)
-    return grad_z, flatten_rows(grad_z).sum(0, dtype=torch.float32)
 
 
 # ---- Launchers ----
@@ -160,32 +128,10 @@ def _forward_in_place(
         x.copy_(_forward(x, bias, other, scale, activation))
 
 
-def backward_outputs(grad_out: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    grad_z = torch.empty_like(grad_out, memory_format=torch.contiguous_format)
-    return grad_z, grad_out.new_empty(grad_out.shape[-1], dtype=torch.float32)
-
-
-@opaque(backward_outputs, formula=backward_formula)
-def _backward(grad_out: Tensor, saved: Tensor | None, activation: str | None) -> tuple[Tensor, Tensor]:
-    """The gradient of z = x + scale * other + bias, and its sum over rows."""
-    grad_z, grad_bias = backward_outputs(grad_out)
-    grad_out = as_rows(grad_out)
-    rows, cols = grad_out.shape
-    # Tall tiles leave few partial sums.
-    tile = cover(rows, cols, elements=4096, max_cols=64)
-    column_sums = grad_bias.new_empty(tile.down, cols)
-    launch(
-        bias_act_backward_kernel, tile.programs, grad_out, None if saved is None else saved.contiguous(),
-        grad_z, column_sums, rows, cols, grad_out.stride(0),
-        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
-    )  # fmt: skip
-    return grad_z, add_partials(grad_bias, column_sums)
-
-
 # ---- Autograd ----
 
 
-BIAS_ACT_LAUNCHERS = {"Triton": (_forward, _backward)}  # The CUDA version adds its own.
+BIAS_ACT_LAUNCHERS = {"Triton": (_forward, activation_backward)}  # The CUDA version adds its own.
 
 
 class BiasAct(FusedFunction):
@@ -197,6 +143,7 @@ class BiasAct(FusedFunction):
         launchers = BIAS_ACT_LAUNCHERS[language]
         out = launchers[0](x, bias, other, scale, activation)
         ctx.scale, ctx.activation, ctx.launchers = scale, activation, launchers
+        ctx.bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[1] else None
         ctx.other_shape = None if other is None else other.shape
         if activation == "gelu":
             ctx.save_for_backward(x, bias, other)
@@ -206,12 +153,17 @@ class BiasAct(FusedFunction):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        forward, backward = ctx.launchers
-        if ctx.activation == "gelu":
-            saved = forward(*ctx.saved_tensors, ctx.scale, None)  # Recompute z, rather than keep it.
-        else:
-            saved = None if ctx.activation is None else ctx.saved_tensors[0]
-        grad_z, grad_bias = backward(grad_out, saved, ctx.activation)
+        (forward, backward), activation = ctx.launchers, ctx.activation
+        saved = bias = None
+        if activation == "gelu":  # Its output does not give its slope. So z is recomputed, rather than kept.
+            saved, bias, other = ctx.saved_tensors
+            if other is not None:
+                saved, bias = forward(saved, bias, other, ctx.scale, None), None
+        elif activation is not None:
+            (saved,) = ctx.saved_tensors
+        grad_z, grad_bias = backward(
+            grad_out, grad_out.dtype, ctx.bias_dtype, activation, saved, activation != "gelu", bias, None, 0.0
+        )
         needs_x, needs_bias, needs_other = ctx.needs_input_grad[:3]
         return (
             grad_z if needs_x else None,

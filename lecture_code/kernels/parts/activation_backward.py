@@ -1,0 +1,90 @@
+"""The backward pass of out = dropout(act(z)), where a bias is among the terms of z. One kernel gives both gradients."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lecture_code.kernels.parts.activations import gelu_slope
+from lecture_code.kernels.parts.dispatch import opaque
+from lecture_code.kernels.parts.dropout import as_dropout, dropout_formula, dropout_gain, is_kept
+from lecture_code.kernels.parts.matmul import add_bias, as_matrix, load_matrix
+from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.tiling import tile_for
+from lecture_code.kernels.support import flatten_rows, launch, tile_indices
+
+
+@triton.jit
+def activation_backward_kernel(
+    grad_z_ptr: tl.tensor, partials_ptr: tl.tensor, grad_out: tl.tuple, saved: tl.tuple, bias_ptr: tl.tensor,
+    dropout: tl.tuple, gain: tl.tensor,
+    ACTIVATION: tl.constexpr, FROM_OUTPUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, cols = grad_out.rows, grad_out.cols
+    row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
+    grad = load_matrix(grad_out, row, col).to(tl.float32)
+    if dropout is not None:
+        grad = tl.where(is_kept(dropout, row, col), gain * grad, 0.0)
+    if ACTIVATION is not None:
+        z = add_bias(load_matrix(saved, row, col).to(tl.float32), bias_ptr, col, cols)
+        if ACTIVATION == "relu":  # Its output is positive where z is.
+            grad = tl.where(z <= 0, 0.0, grad)
+        elif ACTIVATION == "sigmoid":
+            grad *= z * (1 - z) if FROM_OUTPUT else tl.sigmoid(z) * tl.sigmoid(-z)
+        else:
+            grad *= gelu_slope(z)
+    tl.store(grad_z_ptr + row * cols + col, grad, (row < rows) & (col < cols))
+
+    # The bias was added to every row, so its gradient is a sum over rows. This tile stores a partial sum.
+    if partials_ptr is not None:
+        part = tl.program_id(0) // tl.cdiv(cols, BLOCK_COLS)
+        partial = tl.sum(tl.where(row < rows, grad, 0.0), axis=0, keep_dims=True)
+        tl.store(partials_ptr + part.to(tl.int64) * cols + col, partial, col < cols)
+
+
+def activation_backward_formula(
+    grad_out: Tensor, dtype: torch.dtype, bias_dtype: torch.dtype | None, activation: str | None,
+    saved: Tensor | None, from_output: bool, bias: Tensor | None, seed: Tensor | None, dropout_p: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """PyTorch's own backward passes, which it can differentiate."""
+    grad = dropout_formula(flatten_rows(grad_out.to(dtype)), seed, dropout_p).reshape(grad_out.shape)
+    if saved is not None:
+        saved = saved if bias is None else saved + bias
+        if activation == "relu":
+            grad = torch.ops.aten.threshold_backward(grad, saved, 0)
+        elif activation == "sigmoid":
+            grad = torch.ops.aten.sigmoid_backward(grad, saved if from_output else saved.sigmoid())
+        elif activation == "gelu":
+            grad = torch.ops.aten.gelu_backward(grad, saved, approximate="tanh")
+    return grad.to(dtype), flatten_rows(grad).sum(0, dtype=torch.float32).to(bias_dtype)
+
+
+def activation_backward_outputs(
+    grad_out: Tensor, dtype: torch.dtype, bias_dtype: torch.dtype | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    grad_bias = grad_out.new_empty(0 if bias_dtype is None else grad_out.shape[-1], dtype=bias_dtype)
+    return grad_out.new_empty(grad_out.shape, dtype=dtype), grad_bias
+
+
+@opaque(activation_backward_outputs, formula=activation_backward_formula)
+def activation_backward(
+    grad_out: Tensor, dtype: torch.dtype, bias_dtype: torch.dtype | None, activation: str | None,
+    saved: Tensor | None, from_output: bool, bias: Tensor | None, seed: Tensor | None, dropout_p: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The gradient of z in `dtype`, and its sum over rows in `bias_dtype`. Without that, the sum is empty.
+
+    z is `saved + bias`. With `from_output`, `saved` is act(z), which gives the slope of ReLU and of the sigmoid.
+    """
+    grad_z, grad_bias = activation_backward_outputs(grad_out, dtype, bias_dtype)
+    grad_out, saved = flatten_rows(grad_out), None if saved is None else flatten_rows(saved)
+    rows, cols = grad_out.shape
+    tile = tile_for(grad_out, rows, cols, elements=4096, max_cols=64)  # Tall tiles leave few partial sums.
+    partials = None if bias_dtype is None else grad_z.new_empty(tile.down, cols, dtype=torch.float32)
+    launch(
+        activation_backward_kernel, tile.programs, grad_z, partials, as_matrix(grad_out), as_matrix(saved),
+        None if bias is None else bias.contiguous(), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
+        ACTIVATION=activation, FROM_OUTPUT=from_output, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
+    )  # fmt: skip
+    return grad_z, grad_bias if partials is None else add_partials(grad_bias, partials)

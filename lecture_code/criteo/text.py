@@ -52,14 +52,36 @@ def text_batches(path: Path) -> Iterator[pa.RecordBatch]:
             break
     if not lines:
         return
-    table = _sniff(lines)
+    table, last_block = _sniff(lines), head[0]
     for block in itertools.chain(head, source):
         if (skip := table.first_row - block.first_line) >= block.lines:
             continue
         if skip > 0:
             block = Block(table.first_row, block.lines - skip, block.text.split(b"\n", skip)[-1])
         batch = _parse_quickly(block, table)
-        yield _parse_by_line(block, table) if batch is None else batch
+        batch = _parse_by_line(block, table) if batch is None else batch
+        if block.is_open:
+            _check_last_cell(block, [*lines, *_lines(last_block)], table)
+        last_block = block
+        yield batch
+
+
+def _check_last_cell(block: Block, others: list[tuple[int, str]], table: _Table) -> None:
+    """A number that was cut is still a number. But it is new to its column, and shorter than what stands there."""
+    for number, line in _lines(block):
+        if table.width - 1 not in table.layout.positions.values():
+            return
+        rows = (_split(at, row, table.separator) for at, row in others if table.first_row <= at < number)
+        column = {bare(cells[-1]) for cells in rows if len(cells) == table.width}
+        cell, known = bare(_split(number, line, table.separator)[-1]), column.difference(MISSING)
+        is_short = all(len(each) > len(cell) for each in known) or any(
+            each.startswith(cell) for each in known
+        )
+        if known and is_short and cell not in column and (cell == "" or cell not in MISSING):
+            raise ValueError(
+                f"line {number}, column {table.width}: the file ends in {cell!r} with no line break, so it may be "
+                "cut short; fetch it again or, if that value is whole, add a line break after it"
+            )
 
 
 def _lines(block: Block) -> Iterator[tuple[int, str]]:

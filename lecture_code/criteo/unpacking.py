@@ -42,6 +42,7 @@ class Block(NamedTuple):
     first_line: int  # counted from 1
     lines: int
     text: bytes  # UTF-8, in which every line ends in "\n"
+    is_open: bool = False  # whether the file ended without that of its last line
 
 
 def blocks(path: Path) -> Iterator[Block]:
@@ -65,7 +66,7 @@ def blocks(path: Path) -> Iterator[Block]:
             where = f", at or after line {line}" if line > 1 else ""
             raise ValueError(f"the file is cut short or damaged{where} ({error}); fetch it again") from None
     if rest:
-        yield _block(line, rest + b"\n")
+        yield _block(line, rest + b"\n")._replace(is_open=not rest.endswith(b"\r"))
 
 
 def _block(first_line: int, text: bytes) -> Block:

@@ -1,5 +1,6 @@
 """Compiles CUDA C++ for the CPU: g++ against the stand-in in `standin/`, with a cache on disk."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from lecture_code.cuda import porting, x86
+from lecture_code.cuda import porting, unset_locals, x86
 from lecture_code.cuda.frontend import nvrtc
 from lecture_code.cuda.frontend.prelude import INCLUDE
 from lecture_code.cuda.frontend.selection import Rejected, Selection
@@ -23,13 +24,15 @@ from lecture_code.files import atomic_write
 from lecture_code.hardware import CpuCannotRun
 
 STANDIN = Path(__file__).parent / "standin"
-_FLAGS = ("-std=c++20", "-O1", "-fPIC", "-fno-plt", "-fno-strict-aliasing", "-fwrapv", "-w")
+_FLAGS = ("-std=c++20", "-O1", "-fPIC", "-fno-plt", "-fno-strict-aliasing", "-fwrapv")
 _KERNEL_FLAGS = (
     "-ffp-contract=fast",  # With the next, it makes a * b + c one fused multiply-add, as nvcc does.
     "-fexpensive-optimizations",
     "--param=avoid-fma-max-bits=0",  # From g++ 13 on, a running sum would not be fused otherwise.
     "-fno-math-errno",
     "-Wno-narrowing",
+    "-Wuninitialized",
+    "-Wmaybe-uninitialized",
     "-Wl,-z,defs,-Bsymbolic",
 )
 
@@ -83,8 +86,12 @@ def _build(source: Source, program: str, options: Sequence[str], is_kernel: bool
     path = _cached(".so", options, program)
     if not path.exists():
         first = ["-include", str(_precompiled(source, options))] if is_kernel else []
-        assembly = _gxx(source, program, *_FLAGS, *first, "-S", "-o-", "-xc++", "-", *_compiling(options))
-        assembly = x86.as_on_a_gpu(assembly, program) if is_kernel else assembly
+        command = *_FLAGS, *first, "-S", "-o-", "-xc++", "-", *_compiling(options)
+        run = _gxx(source, program, *command)
+        if is_kernel and (marked := unset_locals.with_junk(program, run.stderr)) != program:
+            with contextlib.suppress(Rejected):  # It took something else for a declaration.
+                run = _gxx(source, marked, *command)
+        assembly = x86.as_on_a_gpu(run.stdout, program) if is_kernel else run.stdout
         # The linker is not told of the sanitizers, whose functions are our own.
         linking = [option for option in options if not option.startswith(("-f", "-g"))]
         with atomic_write(path) as scratch:
@@ -117,7 +124,7 @@ def _cached(suffix: str, *inputs: object) -> Path:
     return cache / "lecture-code" / "cuda" / f"{key}{suffix}"
 
 
-def _gxx(source: Source, text: str, *options: str) -> str:
+def _gxx(source: Source, text: str, *options: str) -> subprocess.CompletedProcess[str]:
     run = subprocess.run(
         ["g++", "-fno-diagnostics-show-caret", *options],
         input=text,
@@ -131,7 +138,7 @@ def _gxx(source: Source, text: str, *options: str) -> str:
         found = re.findall(r"^(.+?):(\d+):(?:\d+:)? (?:fatal )?error: (.*)", run.stderr, re.MULTILINE)
         errors = [nvrtc.Error(file, int(number), message) for file, number, message in found]
         raise Rejected(f"g++ could not compile {source.name}", run.stderr.strip(), errors)
-    return run.stdout
+    return run
 
 
 @functools.cache
@@ -140,6 +147,11 @@ def _toolchain() -> tuple[str, ...]:
     if platform.system() != "Linux" or not shutil.which("g++"):
         raise RuntimeError("running CUDA C++ on the CPU needs Linux and g++ (`sudo apt install g++`)")
     version = subprocess.run(["g++", "--version"], capture_output=True, text=True, check=True).stdout
-    files = [*sorted(STANDIN.glob("*.h")), *sorted(INCLUDE.glob("*.h")), Path(x86.__file__)]
+    files = [
+        *sorted(STANDIN.glob("*.h")),
+        *sorted(INCLUDE.glob("*.h")),
+        Path(x86.__file__),
+        Path(unset_locals.__file__),
+    ]
     installed = (str(folder.stat().st_mtime) for folder in nvrtc.header_folders())
     return platform.machine(), version, *installed, *(path.read_text("utf-8") for path in files)

@@ -26,6 +26,10 @@ _SIMPLE = {
         "invalid operation",
         "uses an atomic on a local variable, not on global or shared memory",
     ),
+    "unset local": (
+        "unset variable",
+        "uses `{text}` before it has set it, and the result depends on that value. Give it one where it is declared",
+    ),
     "misuse": ("invalid operation", "{text}"),
     "width": ("wrong shuffle width", "shuffles with a width of {number}, which must be 1, 2, 4, 8, 16 or 32"),
     "stack": (

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lecture_code.exercises.cases import Case
-from lecture_code.exercises.races import check_races
 from lecture_code.exercises.report import UNFUSED, Fault
 from lecture_code.exercises.trial import Trial
 from lecture_code.lab.tracing.addresses import addresses_of
@@ -27,8 +26,8 @@ def diagnose(trial: Trial, passes: Passes) -> None:
     _check_who_worked(trial)
     _check_inputs(trial)
     _check_form(trial)
-    for launch in trial.traffic.launches:
-        check_races(launch)
+    for race in (race for launch in trial.traffic.launches for race in launch.races):
+        raise Fault(race.verdict, race.message)
     for name in trial.eager:
         if (wrong := trial.wrong(name)).any():
             raise _explain(trial, name, wrong, passes)

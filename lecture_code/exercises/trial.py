@@ -89,7 +89,10 @@ def run_trial(task: Task, function: Callable[..., Any], case: Case, seed: int, s
     if grad_out is not None:
         originals[_GRADIENT] = grad_out.clone()
     watcher = Watcher(
-        {n: t for n, t in arguments.items() if isinstance(t, Tensor)}, strict, case.configuration
+        {n: t for n, t in arguments.items() if isinstance(t, Tensor)},
+        strict,
+        case.configuration,
+        keeps_races=True,
     )
     try:
         with watcher.watching():

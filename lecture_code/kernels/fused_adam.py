@@ -28,6 +28,7 @@ from lecture_code.kernels.parts.adam_step import (
     find_overflow,
     pack_settings,
 )
+from lecture_code.kernels.parts.adam_undo import has_lost_the_past
 from lecture_code.kernels.parts.dispatch import can_launch, is_plain, opaque
 from lecture_code.kernels.support import check_number, check_tensors
 
@@ -376,6 +377,13 @@ class FusedAdam(torch.optim.Optimizer):
         tables = plan.upload(grads, settings)
         if [table.tensors for table in tables] != [len(each) for each in factors]:
             raise RuntimeError("the step cannot be undone: the groups have changed since")
+        slots = list(map(self._slot, params, grads, amsgrads))
+        in_order = [slots[place] for rows in plan.rows.values() for place in rows]
+        if torch.stack(list(map(has_lost_the_past, in_order, torch.cat(factors)))).any():
+            raise RuntimeError(
+                "the step cannot be undone: a gradient was not finite, or so much larger than those before it that "
+                "the old moments were rounded away. Clip the gradients, or look at them before the step"
+            )
         plan.update(tables, factors, undo=True)
         torch.autograd.graph.increment_version(params)
         self._last_step = None

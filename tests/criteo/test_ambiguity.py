@@ -141,3 +141,16 @@ def test_an_index_is_no_label_and_a_doubt_is_named(rows, read):
 def test_every_encoding(encoding, title, header, separator, newline, count, rows, read):
     content = title + text([HEADER] * header + rows[:count], separator, newline)
     assert_holds(read(content.encode(encoding, "replace")), rows[:count])
+
+
+@pytest.mark.parametrize("header", [[], [HEADER]])
+def test_a_decimal_id_that_is_cut_short_at_the_end_of_the_file(header, rows, read):
+    whole = [row for row in rows if row[-1]]
+    content = text(header + with_ids(whole, str), ",")
+    assert_holds(read(content[:-1]), whole)
+    for kept in range(len(last := content[:-1].rpartition(",")[2])):
+        if kept < 5 or last in content[: -len(last) - 1]:
+            with pytest.raises(
+                ValueError, match=rf"line {len(header + whole)}, column 40: .* may be cut short"
+            ):
+                read(content[: -len(last) - 1] + last[:kept])

@@ -1,5 +1,6 @@
 """How the stand-in words a fault, and that Python survives it. tests/oracle holds its verdicts to the sanitizer's."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -7,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lecture_code import cuda
@@ -206,8 +207,9 @@ def test_launch_bounds_of_a_template():
 
 
 # Runs a random program. Each row is a step, and gives each thread a place to load (> 0) or store (< 0), or none.
+# After it comes a barrier (-1), or a __syncwarp with that mask.
 STEPS = cuda.Module("""
-__global__ void k(const int* steps, const int* syncs, int* memory, int count, bool in_shared) {
+__global__ void k(const int* steps, const long long* syncs, int* memory, int count, bool in_shared) {
     __shared__ int shared[4];
     int t = threadIdx.x, *cells = in_shared ? shared : memory, sum = 0;
     if (t < 4) cells[t] = 0;
@@ -216,35 +218,100 @@ __global__ void k(const int* steps, const int* syncs, int* memory, int count, bo
         int place = steps[i * blockDim.x + t];
         if (place > 0) sum += cells[place - 1];
         if (place < 0) cells[-place - 1] = 1 + i * blockDim.x + t;
-        if (syncs[i] == 1) __syncwarp();
-        if (syncs[i] == 2) __syncthreads();
+        if (syncs[i] < 0) __syncthreads();
+        else if (syncs[i] >> t % 32 & 1) __syncwarp(syncs[i]);
     }
     memory[4 + t] = sum;
 }""")["k"]
-ACCESSES = st.dictionaries(
-    st.sampled_from([0, 1, 31, 32, 33, 64]), st.sampled_from([1, 1, 1, 2, -1, -2]), max_size=3
+THREADS = [0, 1, 2, 3, 31, 32, 33, 64]
+READERS = st.dictionaries(st.sampled_from(THREADS), st.sampled_from([1, 1, 1, 2]), max_size=5)
+ACCESSES = READERS | st.dictionaries(
+    st.sampled_from(THREADS), st.sampled_from([1, 2, -1, -1, -2]), max_size=2
+)
+SYNCS = (
+    st.sampled_from([-1, 0, 2**32 - 1]) | st.integers(0, 15) | st.integers(0, 15).map(lambda low: 2**31 + low)
 )
 
 
-@settings(max_examples=1000)
-@given(st.lists(st.tuples(ACCESSES, st.integers(0, 2)), min_size=1, max_size=5), st.booleans())
+@settings(max_examples=2000)
+@given(st.lists(st.tuples(ACCESSES, SYNCS), min_size=1, max_size=6), st.booleans())
+@example([({0: 1, 1: 1, 2: 1}, 0b101), ({2: -1}, 0)], True)
+@example([({0: 1, 1: 1, 2: 1, 3: 1}, 0b1011), ({0: -1}, 0)], False)
 def test_races_are_exactly_the_unordered_conflicts(program, in_shared):
     syncs = [sync for _, sync in program]
+
+    def after(thread, first, last):
+        """The threads that come after it, by way of these steps' synchronisations."""
+        reached = {thread}
+        for sync in syncs[first:last]:
+            members = {t for t in range(96) if sync < 0 or (t // 32 == thread // 32 and sync >> t % 32 & 1)}
+            reached |= members if members & reached else set()
+        return reached
+
     done = [(i, t, place) for i, (accesses, _) in enumerate(program) for t, place in accesses.items()]
     has_race = any(
-        2 not in syncs[i:j] and not (1 in syncs[i:j] and t // 32 == u // 32)
+        i <= j and abs(a) == abs(b) and min(a, b) < 0 and u not in after(t, i, j)
         for i, t, a in done
         for j, u, b in done
-        if i <= j and t != u and abs(a) == abs(b) and min(a, b) < 0
     )
     steps = [[accesses.get(t, 0) for t in range(96)] for accesses, _ in program]
-    tensors = [torch.tensor(values, dtype=torch.int32) for values in (steps, syncs, [0] * 100)]
+    tensors = torch.tensor(steps).int(), torch.tensor(syncs), torch.zeros(100, dtype=torch.int32)
     try:
         STEPS(1, 96, *tensors, len(program), in_shared)
     except KernelFault:
         assert has_race
     else:
         assert not has_race
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("float sum;\n for (int i = 0; i < n; i++) sum += x[i];\n out[t] = sum;", "sum"),
+        ("float a = 1, best, c;\n if (t < n) best = x[t];\n c = a * best; out[t] = c;", "best"),
+        ("float v;\n if (t < n) v = x[t];\n out[t] = v + __shfl_xor_sync(255, v, 1);", "v"),
+        (
+            "float acc[2];\n for (int i = 0; i < n; i++) acc[0] += x[i], acc[1] += 1;\n out[t] = acc[0] * acc[1];",
+            "acc",
+        ),
+        (
+            "float a[2], c[2][2];\n for (int k = 0; k < n; k++) c[k % 2][0] += x[k];\n out[t] = c[t % 2][0];",
+            "c",
+        ),
+        (
+            "float c[2];\n memset(c, 0, 8); for (int k = 0; k < n; k++) c[k / 4] += x[k];\n out[t] = c[1];",
+            None,
+        ),
+        ("float2 p;\n p.x = x[0];\n out[t] = p.x + p.y;", "p"),
+        ("for (int i; i < n; i++)\n out[t] += 1;", "i"),
+        ("float v;\n if (t < n) v = x[t];\n __syncthreads(); if (t < n && x[0] > 0) out[t] = v;", None),
+        ("float v;\n if (t < n) v = x[t];\n v = __shfl_sync(255, v, 0); out[t] = v;", None),
+    ],
+)
+def test_a_local_variable_that_is_used_before_it_is_set(body, name):
+    text = "__global__ void k(const float* x, float* out, int n) { int t = threadIdx.x;\n" + body + " }"
+    with pytest.raises(KernelFault, match=f"`{name}` before") if name else contextlib.nullcontext() as raised:
+        cuda.Module(text)["k"](1, 8, torch.ones(5), out := torch.zeros(8), 5)
+    assert [line.number for line in raised.value.lines] == [2] if name else out[:5].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("reader", range(6))
+def test_among_stores_of_one_value_only_a_storer_may_read(reader):
+    text = """__global__ void k(int* out, int reader) {
+        __shared__ int found;
+        if (threadIdx.x == 0) found = 0;
+        __syncthreads();
+        if (threadIdx.x % 2) found = 1;
+        __all_sync(0b111111, 1);
+        if (threadIdx.x == reader) *out = found;
+    }"""
+    with (
+        contextlib.nullcontext()
+        if reader % 2
+        else pytest.raises(KernelFault, match=r"`found`, and .* reads it")
+    ):
+        cuda.Module(text)["k"](1, 6, out := torch.zeros(1, dtype=torch.int32), reader)
+        assert out == 1
 
 
 @pytest.mark.parametrize(

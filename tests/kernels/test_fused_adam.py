@@ -376,13 +376,36 @@ def test_undo_is_right_up_to_rounding(kind, earlier, device):
             assert not tensor.any()
 
 
-def test_undo_never_leaves_a_negative_second_moment(device):
-    optimizer = both(device)[0]
-    for seed, scale in (1, 1e-6), (2, 1e3):
-        set_grads(optimizer, seed, scale * 1.2345)
+def test_undo_takes_a_first_gradient_back_to_exact_zeros(device):
+    """As for an embedding's new rows. What rounding left of `exp_avg` would be divided by eps at the next step."""
+    optimizer = FusedAdam([param := torch.randn(3000, device=device, requires_grad=True)])
+    for used in 1000, 1000, 3000:
+        param.grad = torch.randn_like(param) * (torch.arange(3000, device=device) < used)
         optimizer.step()
     optimizer.undo_step()
-    assert all((state["exp_avg_sq"] >= 0).all() for state in optimizer.state.values())
+    state = optimizer.state[param]
+    assert (state["exp_avg_sq"][:1000] > 0).all()
+    assert not state["exp_avg"][1000:].any() and not state["exp_avg_sq"][1000:].any()
+
+
+@pytest.mark.parametrize("spike", [3.0, 30.0, 300.0, 1e4, 1e9, 1e30, torch.inf, torch.nan])
+@pytest.mark.parametrize("where", [slice(None), 5], ids=["all", "one"])
+def test_undo_after_a_spike_is_right_or_refused(spike, where, device):
+    optimizer = train(FusedAdam(parameters([(40,), (0,), (2000,)], device), weight_decay=0.01), [1, 2, 3])
+    before = snapshot(optimizer)
+    set_grads(optimizer, 4)
+    params_of(optimizer)[2].grad[where] = spike
+    optimizer.step()
+    after = snapshot(optimizer)
+    if not spike <= 30:
+        with pytest.raises(RuntimeError, match="rounded away"):
+            optimizer.undo_step()
+        assert_same_bits(snapshot(optimizer), after)
+        return
+    optimizer.undo_step()
+    for name, tensor in snapshot(optimizer).items():
+        if tensor.numel():
+            assert (tensor - before[name]).abs().max() <= 2e-4 * before[name].abs().max(), name
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The interpreter's faults and refusals. Its values are held to a GPU's in tests/oracle."""
 
+import contextlib
 import threading
 import warnings
 
@@ -295,3 +296,40 @@ def test_a_kernel_may_take_any_number_of_arguments():
 
     kernel[(1,)](out := torch.zeros(1), 3, torch.tensor([2.0]))
     assert out.item() == 5
+
+
+@triton.jit
+def steps_kernel(x_ptr, steps_ptr, STEPS: tl.constexpr):
+    """At each step a program may load, store or add at one place of x."""
+    for step in tl.static_range(STEPS):
+        at = steps_ptr + 3 * (STEPS * tl.program_id(0) + step)
+        kind, place, value = tl.load(at), tl.load(at + 1), tl.load(at + 2).to(tl.float32)
+        tl.load(x_ptr + place, kind == 1, other=0.0)
+        tl.store(x_ptr + place, value, kind == 2)
+        tl.atomic_add(x_ptr + place, value, kind == 3)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=6, max_size=6))
+def test_races_are_exactly_the_conflicts_between_programs(steps):
+    table = torch.tensor(
+        [(kind, place, 2**number) for number, (kind, place) in enumerate(steps)], dtype=torch.int32
+    )
+    has_race = any(
+        i // 2 != j // 2 and here == there and one and other and (one != other or one == 2)
+        for i, (one, here) in enumerate(steps)
+        for j, (other, there) in enumerate(steps)
+    )
+    with pytest.raises(UndefinedBehaviour, match=r"x_ptr\[\d\]") if has_race else contextlib.nullcontext():
+        steps_kernel[(3,)](torch.zeros(5), table, STEPS=2)
+
+
+def test_programs_may_store_one_value_and_read_it_back():
+    def launch(*values):
+        table = torch.tensor([[(2, 0, value), (1, 0, 0)] for value in values], dtype=torch.int32)
+        steps_kernel[(len(values),)](torch.zeros(1), table, STEPS=2)
+
+    launch(7, 7, 7)
+    with pytest.raises(
+        UndefinedBehaviour, match=r"program \(0, 0, 0\) and program \(2, 0, 0\) both store .*\n.*store"
+    ):
+        lab.watch(launch, 7, 7, 8)

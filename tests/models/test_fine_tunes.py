@@ -92,6 +92,21 @@ def test_save_pretrained_gives_back_the_fine_tune(kind, targets, how, base, tmp_
     assert (tmp_path / "out" / "adapter_config.json").exists() == (how in ("adapted", "copied"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "unfrozen"), [("tied", "embed"), ("gpt2", "c_attn.bias"), ("llama", "model.norm")]
+)
+def test_a_reopened_checkpoint_can_be_saved_again(kind, unfrozen, base, tmp_path):
+    model = tuned(base(kind), "all-linear")
+    for name, parameter in model.named_parameters():
+        if unfrozen in name:
+            parameter.requires_grad_().detach().add_(0.3 * torch.randn_like(parameter))
+    model.save_pretrained(first := tmp_path / "first")
+    Causal.from_pretrained(first).save_pretrained(second := tmp_path / "second")
+    lora.save_adapters(model, alone := tmp_path / "alone")
+    for auto in Causal, peft.AutoPeftModelForCausalLM:
+        assert_same_logits(model, *(auto.from_pretrained(folder) for folder in (first, second, alone)))
+
+
 def test_adapters_that_were_put_into_a_part_of_the_model_are_saved_with_it(base, tmp_path):
     model = base()
     tuned(model.model.layers[1], "q_proj")
@@ -334,6 +349,28 @@ def test_conv1d_runs_on_the_kernel_and_comes_back_as_it_was(base, device):
     torch.testing.assert_close(model.to(device)(IDS.to(device)).logits.cpu(), eager, atol=1e-4, rtol=1e-4)
     lora.remove_adapters(model, merge=True)
     assert repr(model) == before
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("trained_before", [True, False])
+@pytest.mark.parametrize("whole", [[], ["2"]])
+def test_a_copy_knows_what_was_trained(duplicate, trained_before, whole, tmp_path):
+    def train(model):
+        model[2].requires_grad_()
+        model(x).square().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return model.requires_grad_(False)
+
+    x, plain = torch.randn(3, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    lora.add_adapters(model := copy.deepcopy(plain), "0", fused=False, modules_to_save=whole)
+    model = duplicate(duplicate(train(model))) if trained_before else train(duplicate(duplicate(model)))
+    lora.save_adapters(model, tmp_path)
+    assert not torch.allclose(model(x), plain(x))
+    torch.testing.assert_close(loaded(copy.deepcopy(plain), tmp_path)(x), model(x))
+    if whole:
+        lora.remove_adapters(model, merge=False)
+        torch.testing.assert_close(model(x), plain(x))
+        assert b"lecture_code" not in pickle.dumps(model)
 
 
 def test_a_pickled_model_keeps_its_adapters():

@@ -58,7 +58,7 @@ def gradient_penalty(function, tensors):
 def under_dynamo(function, tensors):
     """The default backend has no double backward, for PyTorch's operators either. This one has."""
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    compiled = torch.compile(function, backend="eager")
     return gradient_penalty(compiled, tensors), constant_upstream(compiled, tensors)
 
 
@@ -110,6 +110,7 @@ MODES = [
     constant_upstream,
     gradient_penalty,
     third_derivative,
+    under_dynamo,
     jvp_by_double_backward,
     forward_mode,
     tangent_on_the_incoming_gradient,

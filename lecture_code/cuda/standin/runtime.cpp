@@ -114,6 +114,12 @@ unsigned long long standin::shuffle_bits(Meeting kind, unsigned mask, unsigned l
     return 0x0101010101010101ull * read_junk("absent lane", CALLER, mask, source, 0);
 }
 
+unsigned char standin::unset_byte(const char* name) {
+    unsigned char byte = read_junk("unset local", CALLER, 0, 0, 0);
+    if (junk.reads == junk.altered) snprintf(junk.last_altered.text, sizeof junk.last_altered.text, "%s", name);
+    return byte;
+}
+
 unsigned standin::ballot(unsigned mask, bool vote) {
     current->value = vote;
     meet(VOTE, mask, CALLER);

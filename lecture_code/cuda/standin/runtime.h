@@ -48,6 +48,13 @@ void check_range(const void* address, unsigned long bytes, bool is_store);
 void begin_copy(void* to, unsigned long bytes);
 bool is_shared(const void* address);
 
+// The byte that a local variable is full of before it is set; see unset_locals.py.
+unsigned char unset_byte(const char* name);
+template <class T> [[gnu::always_inline]] inline decltype(nullptr) leave_unset(T& variable, const char* name) {
+    __builtin_memset((void*)&variable, unset_byte(name), sizeof variable);
+    return nullptr;
+}
+
 // These end the launch, and name the caller's line. A `message` follows the thread's name: "calls __trap()".
 [[noreturn]] void fail_here(const char* message);
 [[noreturn]] void trap();

@@ -159,9 +159,10 @@ def adam_chunk(
             param + step_size * tl.div_rn(m, tl.div_rn(tl.sqrt_rn(v), correction) + eps), shrink
         )
         grad = tl.where(l2 != 0, grad + l2 * param, grad)
-        m = tl.where(step == 1, 0.0, m - tl.div_rn(rate1 * (grad - m), 1 - rate1))
-        v = tl.div_rn(v - rate2 * grad * grad, beta2)
-        v = tl.where(step == 1, 0.0, tl.where(v < 0, 0.0, v))  # Rounding can take it below 0.
+        rest = tl.where(step == 1, 0.0, v - rate2 * grad * grad)
+        was_zero = rest <= 2.0**-22 * v  # Then the rest is only rounding, and may be below 0.
+        m = tl.where(was_zero, 0.0, m - tl.div_rn(rate1 * (grad - m), 1 - rate1))
+        v = tl.where(was_zero, 0.0, tl.div_rn(rest, beta2))
     else:
         grad = tl.where(l2 != 0, grad + l2 * param, grad)
         m = m + rate1 * (grad - m)

@@ -52,6 +52,7 @@ class Effects(abc.ABC):
         unset = self.observer.unset if self.observer.unset and pointers.element.kind != "i" else 0
         values = self.memory.load(pointers, mask, unset if other is None else other)
         if volatile:
+            self.memory.races.take_turns = True
             self._looked(pointers, values)
         if mask is None:
             return values

@@ -40,7 +40,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         arguments, kinds, options = _binders[kernel.fn](*args, **kwargs)
     except TypeError as error:
         raise TypeError(str(error).replace("dynamic_func", kernel.__name__)) from None
-    memory = Memory(observer, _checked(grid(dict(arguments)) if callable(grid) else grid))
+    memory = Memory(observer, kernel.__name__, _checked(grid(dict(arguments)) if callable(grid) else grid))
     semantic = Semantic(Builder(_options(kernel, options), memory), language.call)
     function, outer = language.python_function(kernel), running.set(semantic)
     try:
@@ -60,6 +60,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             semantic.turns.run_all()
     finally:
         running.reset(outer)
+    observer.raced(memory.races.found())
 
 
 def _checked(grid: Any) -> tuple[int, ...]:

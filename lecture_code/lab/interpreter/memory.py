@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lecture_code.lab.interpreter.floats import Array, bits, flushed
+from lecture_code.lab.interpreter.races import Race, Races
 from lecture_code.lab.interpreter.undefined import UndefinedBehaviour
 
 Origin = (
@@ -23,7 +24,11 @@ class Observer(Protocol):
 
     def access(
         self, kind: str, origin: Origin, addresses: Array, width: int, program: Any, grid: Any
-    ) -> None: ...
+    ) -> list[tuple[str, Tensor, Array]]:
+        """The tensors that it reaches: each one's name, itself, and the addresses in it."""
+
+    def raced(self, races: list[Race]) -> None:
+        """At the end of a launch."""
 
     def event(self, name: str, flops: int = 0) -> None: ...
 
@@ -84,32 +89,46 @@ UPDATES: dict[str, Callable[..., Array]] = {
 class Memory:
     """`mask` is an array of the pointers' shape, or None for all of them."""
 
-    def __init__(self, observer: Observer, grid: tuple[int, ...]) -> None:
-        self.observer, self.grid = observer, grid
+    def __init__(self, observer: Observer, kernel: str, grid: tuple[int, ...]) -> None:
+        self.observer, self.grid, self.races = observer, grid, Races(kernel, grid)
         self.program: tuple[int, ...] = 0, 0, 0
         self.last_program = tuple(size - 1 for size in grid)
 
-    def _reach(self, kind: str, pointers: Pointers, mask: Array) -> tuple[np.ndarray, np.ndarray]:
+    def _reach(
+        self, kind: str, pointers: Pointers, mask: Array, stored: Array = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """An array over the stretch of memory that the active pointers reach, and their places in it."""
         addresses, width = _active(pointers.addresses, mask), pointers.element.itemsize
         if not len(addresses):
             return np.empty(0, pointers.element), addresses
-        self.observer.access(kind, pointers.origin, addresses, width, self.program, self.grid)
+        owners = self.observer.access(kind, pointers.origin, addresses, width, self.program, self.grid)
         if np.bitwise_or.reduce(addresses) % width:
             raise UndefinedBehaviour(
                 f"a {width}-byte {kind} is misaligned: its address is no multiple of {width}"
             )
         low, high = int(addresses.min()), int(addresses.max())
         stretch: Any = (ctypes.c_char * (1 << (high - low + width).bit_length())).from_address(low)
-        return np.frombuffer(stretch, pointers.element, (high - low) // width + 1), (addresses - low) // width
+        cells = np.frombuffer(stretch, pointers.element, (high - low) // width + 1)
+        places = (addresses - low) // width
+
+        def changes(some: np.ndarray) -> np.ndarray:
+            is_new = bits(cells[places]) != bits(stored)
+            return np.isin(some, addresses[is_new])
+
+        for name, tensor, reached in owners:
+            self.races.take_turns |= kind == "atomic" and not tensor.is_floating_point()
+            self.races.note(
+                kind, name, tensor, reached, width, self.program, changes if kind == "store" else None
+            )
+        return cells, places
 
     def load(self, pointers: Pointers, mask: Array, other: Array) -> Array:
         cells, places = self._reach("load", pointers, mask)
         return _spread(cells[places], pointers, mask, other)
 
     def store(self, pointers: Pointers, mask: Array, values: Array) -> None:
-        cells, places = self._reach("store", pointers, mask)
-        cells[places] = _active(values, mask)
+        cells, places = self._reach("store", pointers, mask, values := _active(values, mask))
+        cells[places] = values
 
     def update(self, operation: str, pointers: Pointers, mask: Array, *operands: Array) -> Array:
         """An atomic, which returns the old values. Lanes that share an address take turns."""

@@ -56,6 +56,7 @@ class Launch:
     call: Any = field(default=None, repr=False)  # (the kernel, its arguments, its options)
     # If a GPU would run it many times to tune it: the memory that is put right between the runs.
     restored: set[int] | None = None
+    races: list[Any] = field(default_factory=list, repr=False)  # between Triton's programs
     shared: Any = field(default=None, repr=False)  # CUDA C++: the log of its accesses to shared memory
 
     def touching(self, name: str, tensor: Tensor) -> Touches:
@@ -66,11 +67,6 @@ class Launch:
         return sum(
             each.requested_bytes(*READS) + each.requested_bytes(*WRITES) for each in self.touches.values()
         )
-
-    def program_name(self, program: int) -> str:
-        block, thread = divmod(int(program), self.block)
-        place = tuple(int(index) for index in np.unravel_index(block, self.grid, order="F"))
-        return f"thread {thread} of block {place}" if self.language == "CUDA C++" else f"program {place}"
 
 
 def memory_of(tensor: Tensor) -> int:

@@ -40,14 +40,23 @@ class _Observer:
 
     def access(
         self, kind: str, origin: Any, addresses: np.ndarray, width: int, program: Any, grid: Any
-    ) -> None:
-        owners: Any = [(*origin, addresses)] if origin else self.living.owners(addresses)
+    ) -> list[tuple[str, Tensor, np.ndarray]]:
+        owners: Any = [(*origin, addresses)] if origin else list(self.living.owners(addresses))
         for name, tensor, chosen in owners:
             check_inside(kind, name, tensor, chosen, width, program)
             if self.watcher:
                 if width > tensor.itemsize:
                     chosen, _ = each_element(chosen, width, tensor.itemsize)
                 self.watcher.access(kind, name, tensor, chosen, program, grid)
+        return owners
+
+    def raced(self, races: list[Any]) -> None:
+        from lecture_code.lab.interpreter.undefined import UndefinedBehaviour
+
+        if self.watcher and self.watcher.keeps_races:
+            self.watcher.traffic.launches[-1].races = races
+        elif races and not races[0].is_harmless:
+            raise UndefinedBehaviour(races[0].message)
 
     def event(self, name: str, flops: int = 0) -> None:
         if self.watcher:

@@ -75,10 +75,19 @@ def _on_cpu(value: Any, copies: dict[int, Any]) -> Any:
 
 
 class Watcher:
-    """Fills in a `Traffic`. `strict` puts NaN wherever a GPU would leave a value undefined."""
+    """Fills in a `Traffic`. `strict` puts NaN wherever a GPU would leave a value undefined.
 
-    def __init__(self, tensors: dict[str, Tensor], strict: bool = False, configuration: int = 0) -> None:
-        self.traffic, self.strict = Traffic(tensors=tensors), strict
+    A race between Triton's programs raises, unless it `keeps_races` with their launch.
+    """
+
+    def __init__(
+        self,
+        tensors: dict[str, Tensor],
+        strict: bool = False,
+        configuration: int = 0,
+        keeps_races: bool = False,
+    ) -> None:
+        self.traffic, self.strict, self.keeps_races = Traffic(tensors=tensors), strict, keeps_races
         self.living = LivingTensors(tensors)
         self._kernel: Launch | None = None
         self._restored: set[int] | None = None

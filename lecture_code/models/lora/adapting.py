@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from lecture_code.models.lora import peft_rules
 from lecture_code.models.lora.layer import LoRALinear
-from lecture_code.models.lora.tuning import freeze, keep_base_value, mark_as_tuned, release_base_values
+from lecture_code.models.lora.tuning import (
+    freeze,
+    keep_base_value,
+    keep_notes_in_copies,
+    mark_as_tuned,
+    release_base_values,
+)
 from lecture_code.models.stock import named_layers, unwrapped
 
 
@@ -40,6 +46,7 @@ def add_adapters(
     install(model, {name: adapt(name, layers[name], options) for name in names})
     for parameter in (each for name in whole for each in layers[name].parameters()):
         keep_base_value(parameter.requires_grad_())
+        mark_as_tuned(parameter)
     return names
 
 
@@ -78,6 +85,7 @@ def install(model: nn.Module, new: Mapping[str, LoRALinear]) -> None:
         if isinstance(layers[name.rpartition(".")[0]], nn.TransformerEncoderLayer):
             layer.register_forward_pre_hook(_keep_off_the_fast_path)
     _replace(model, {layers[name]: layer for name, layer in new.items()})
+    keep_notes_in_copies(model, has_adapters=True)
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and adapters(module):
             module.use_nested_tensor = False  # It would hand the kernel a nested tensor.
@@ -117,6 +125,7 @@ def remove_adapters(model: nn.Module, *, merge: bool) -> None:
         mark_as_tuned(layer.get_parameter("weight"))  # Later adapters will stand on it.
     release_base_values(model, restore=not merge)
     _replace(model, plain)
+    keep_notes_in_copies(model, has_adapters=False)
 
 
 def tied_parameters(model: nn.Module) -> set[Tensor]:

@@ -47,11 +47,15 @@ def _check_base_in(folder: Path, layers: Mapping[str, LoRALinear]) -> None:
     )
 
 
-def write_adapters(model: nn.Module, folder: Path) -> None:
+def write_adapters(model: nn.Module, folder: Path, beside_weights: bool = False) -> None:
     layers, twin = adapting.some_adapters(model), peft_rules.counterpart(model)
     config = _adapter_settings(model, layers) | _base_settings(model, layers, twin)
     others = _other_tensors(model, layers, twin)
-    config["modules_to_save"] = _whole_modules(model, layers, others, twin) or None
+    whole = _whole_modules(model, layers, others, twin)
+    config["modules_to_save"] = whole or None
+    if beside_weights and any(name.rpartition(".")[0] not in whole for name in others):
+        # transformers saves a reopened checkpoint as its adapter, its `modules_to_save` and the name of its base.
+        config["base_model_name_or_path"] = str(folder.resolve())
 
     tensors: dict[str, Tensor] = {}
     for name, layer in layers.items():

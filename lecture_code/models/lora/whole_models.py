@@ -47,7 +47,7 @@ def _extend(base: Any) -> None:
                 "push_to_hub=True would leave the adapters behind; call model.push_to_hub instead"
             )
         if is_main_process:
-            write_adapters(model, Path(save_directory))
+            write_adapters(model, Path(save_directory), beside_weights=True)
         options.setdefault("save_original_format", False)  # `Trainer` would not find renamed tensors again.
         return save(state_dict)
 

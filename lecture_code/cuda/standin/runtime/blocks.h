@@ -128,7 +128,7 @@ bool pass_barrier() {
     if (__builtin_setjmp(way_out)) return;
     block_start = phase_start = advance();
     if (!is_replay) block_starts.push_back(block_start);
-    steps = idle_polls = 0;
+    steps = idle_polls = crowds_in_use = 0;
     std::fill_n(left_at, thread_count, NEVER);
     suspects.clear();
     possible_skips.clear();

@@ -1,4 +1,4 @@
-// Undefined values: unset shared memory, and what a shuffle gets from a lane that is not there.
+// Undefined values: unset shared memory and local variables, and what a shuffle gets from a lane that is not there.
 //
 // Right kernels read such junk all the time, and throw it away. So a block that has read any is undone and run
 // again with other junk. It is at fault if it then writes anything else to global memory, or ends in another way.

@@ -8,10 +8,12 @@ struct Stamp {
     unsigned long long tick : 31, thread : 10, kind : 3, site : 20;
 };
 
-// Two accesses of one sort: the earliest that is still unordered, and the latest. That is enough to find a conflict
-// with any in between, unless a __syncwarp of only some lanes orders just these two.
+// The accesses of one sort that are still unordered: the earliest, the latest, and the crowd between those. A crowd
+// is of one block, and matters only if a __syncwarp or a fence orders the other two.
 struct Pair {
     Stamp first, last;
+    unsigned crowd;
+    Tick crowd_since;
 };
 
 Tick now, block_start, phase_start, warp_synced[MOST_THREADS / WARP];
@@ -92,6 +94,47 @@ void acquire(size_t address) {
         current->acquired = std::max(current->acquired, found->second);
 }
 
+// ---- Crowds ----
+
+std::vector<std::vector<Stamp>> crowds;
+size_t crowds_in_use;
+
+inline std::vector<Stamp>* crowd_of(const Pair& pair) {
+    return pair.crowd_since >= block_start ? &crowds[pair.crowd] : nullptr;
+}
+
+[[gnu::noinline]] void start_crowd(Pair& pair) {
+    if (crowds_in_use == crowds.size()) crowds.emplace_back();
+    pair.crowd = crowds_in_use++, pair.crowd_since = block_start;
+    crowds[pair.crowd].clear();
+}
+
+// Whatever follows a thread's last access follows its earlier ones too.
+[[gnu::noinline]] void thin_out(std::vector<Stamp>& crowd) {
+    unsigned char kinds_seen[MOST_THREADS] = {};
+    auto is_repeat = [&](Stamp stamp) {
+        unsigned char& seen = kinds_seen[stamp.thread];
+        return std::exchange(seen, seen | 1 << stamp.kind) >> stamp.kind & 1;
+    };
+    crowd.erase(crowd.begin(), std::remove_if(crowd.rbegin(), crowd.rend(), is_repeat).base());
+}
+
+inline void join_crowd(Pair& pair, Stamp stamp) {
+    if (!crowd_of(pair)) start_crowd(pair);
+    std::vector<Stamp>& crowd = crowds[pair.crowd];
+    crowd.push_back(stamp);
+    if (crowd.size() > 4 * thread_count) thin_out(crowd);
+}
+
+template <class Test> inline const Stamp* find_in(const Pair& pair, Test test) {
+    for (const Stamp* stamp : {&pair.first, &pair.last})
+        if (test(*stamp)) return stamp;
+    if (const std::vector<Stamp>* crowd = crowd_of(pair))
+        for (const Stamp& stamp : *crowd)
+            if (test(stamp)) return &stamp;
+    return nullptr;
+}
+
 // ---- Shadows ----
 
 enum Sort { STORES, LOADS, ATOMICS };
@@ -121,7 +164,10 @@ struct Shadow {
             if (!pairs) continue;
             Pair* more = allocate(finer);
             for (size_t address = start; address < end; address += 1 << finer)
-                if (const Pair& pair = pairs[cell(address, shift)]; pair.first.tick) more[cell(address, finer)] = pair;
+                if (const Pair& pair = pairs[cell(address, shift)]; pair.first.tick) {
+                    Pair& part = more[cell(address, finer)] = {pair.first, pair.last};
+                    if (crowd_of(pair)) start_crowd(part), crowds[part.crowd] = crowds[pair.crowd];
+                }
             free(std::exchange(pairs, more));
         }
         shift = finer;
@@ -147,9 +193,18 @@ struct Shadow {
 };
 
 inline void remember(Pair& pair, Stamp stamp, bool is_shared) {
-    if (!precedes(pair.first, is_shared)) return void(pair.last = stamp);
+    auto is_past = [&](Stamp earlier) { return precedes(earlier, is_shared); };
+    if (!is_past(pair.first)) {
+        // One of an earlier block is as good as any in between, unless a fence may order it.
+        if (pair.last.tick >= block_start && (pair.first.tick >= block_start || has_fences) && !is_past(pair.last))
+            join_crowd(pair, pair.last);
+        return void(pair.last = stamp);
+    }
+    // Stores that are past go at once, since all that stay must be of one value. Other accesses go after a barrier.
+    if (std::vector<Stamp>* crowd = crowd_of(pair); crowd && (is_store(stamp) || pair.first.tick < phase_start))
+        std::erase_if(*crowd, is_past);
     pair.first = stamp;
-    if (pair.last.tick && precedes(pair.last, is_shared)) pair.last = {};
+    if (pair.last.tick && is_past(pair.last)) pair.last = {};
 }
 
 // ---- Conflicts ----
@@ -188,10 +243,8 @@ bool is_signal(const Shadow& shadow, Stamp one, Stamp other) {
 // The access of `pair` that conflicts with `mine`, if any.
 inline const Stamp* conflict(const Shadow& shadow, Sort sort, size_t cell, Stamp mine) {
     if (!shadow.cells[sort]) return nullptr;
-    const Pair& pair = shadow.cells[sort][cell];
-    for (const Stamp* stamp : {&pair.first, &pair.last})
-        if (!precedes(*stamp, shadow.is_shared) && !is_signal(shadow, *stamp, mine)) return stamp;
-    return nullptr;
+    auto races = [&](Stamp other) { return !precedes(other, shadow.is_shared) && !is_signal(shadow, other, mine); };
+    return find_in(shadow.cells[sort][cell], races);
 }
 
 // Threads may store one and the same value. A store is announced before it is made, so one that follows another
@@ -219,12 +272,10 @@ inline void settle(size_t address = 0, Site site = 0) {
     if (!suspects.empty()) judge_suspects();
 }
 
-// Two stores in a pair are of one value. A thread that made or waited for any such store reads that value for sure.
-// Only the first and the last are known, so the last one's whole warp is let through.
+// Unordered stores are of one value. A thread that made or waited for any of them reads that value for sure.
 bool reads_common_value(const Pair& stores, bool is_shared) {
-    if (stores.last.tick < (is_shared ? block_start : 1)) return false;
-    bool is_my_warp = stores.last.tick >= block_start && stores.last.thread / WARP == current->id / WARP;
-    return is_my_warp || precedes(stores.first, is_shared) || precedes(stores.last, is_shared);
+    Tick oldest = is_shared ? block_start : 1;
+    return find_in(stores, [&](Stamp store) { return store.tick >= oldest && precedes(store, is_shared); });
 }
 
 template <Sort sort> inline void check_cell(Shadow& shadow, size_t cell, size_t address, Stamp mine) {

@@ -185,7 +185,7 @@ def input_gradient_(
 @triton.jit
 def weight_gradient_kernel(
     grad_weight: tl.tuple, grad_z_t: tl.tuple, x: tl.tuple, tiles: tl.tensor, span: tl.tensor, factor: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    rate_ptr: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """The result is small and the sum runs over the whole batch, so a program takes one span of the samples."""
     rows, cols = grad_weight.rows, grad_weight.cols
@@ -193,13 +193,20 @@ def weight_gradient_kernel(
     first = (tl.program_id(0) // tiles).to(tl.int64) * span
     total = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
     total = add_product(total, grad_z_t, x, row, col, first, tl.minimum(first + span, x.rows), BLOCK_DEPTH)
+    if rate_ptr is not None:
+        factor *= tl.load(rate_ptr)
     tl.atomic_add(
         grad_weight.ptr + row * cols + col, factor * total, (row < rows) & (col < cols), sem="relaxed"
     )
 
 
-def weight_gradient_(grad_weight: Tensor, grad_z: Tensor, x: Tensor, factor: float = 1.0) -> None:
-    """grad_weight += factor * grad_zᵀ x. Columns that only pad x are left out."""
+def weight_gradient_(
+    grad_weight: Tensor, grad_z: Tensor, x: Tensor, factor: float = 1.0, rate: Tensor | None = None
+) -> None:
+    """grad_weight += factor * rate * grad_zᵀ x. Columns that only pad x are left out.
+
+    `rate` is a float32 scalar on the device, so that each replay of a CUDA graph reads it anew.
+    """
     (rows, cols), samples = grad_weight.shape, len(x)
     tiling = matmul_tiling(x, rows, cols, samples, copies=cdiv(samples, 512), widest=128)
     span = depth_per_part(x, tiling.programs, samples)
@@ -208,5 +215,5 @@ def weight_gradient_(grad_weight: Tensor, grad_z: Tensor, x: Tensor, factor: flo
         tiling.options["num_warps"] = 8
     launch(
         weight_gradient_kernel, tiling.programs * cdiv(samples, span), *map(as_matrix, (grad_weight, grad_z.T, x)),
-        tiling.programs, span, float(factor), **tiling.constants,
+        tiling.programs, span, float(factor), rate, **tiling.constants,
     )  # fmt: skip

@@ -11,8 +11,8 @@ PACKAGE = Path(lecture_code.__file__).parent
 # A part may import those on the rows above its own.
 LAYERS = (
     ("files", "hardware", "machine", "resources", "threads"),
-    ("kernels", "criteo", "export", "workspace"),
-    ("cuda",),
+    ("kernels", "criteo", "workspace"),
+    ("cuda", "export"),
     ("lab", "models", "doctor"),
     ("distributed",),
     ("training",),
@@ -97,7 +97,8 @@ def test_a_kernel_file_can_be_copied():
 
 
 def test_one_module_asks_whether_there_is_a_gpu():
-    assert files_that_use(r"torch\.(cuda|accelerator)\.(is_available|device_count)") == {"hardware.py"}
+    askers = files_that_use(r"torch\.(cuda|accelerator)\.(is_available|device_count)")
+    assert askers == {"hardware.py", "export/self_tests.py"}  # A copied file has no `hardware`.
 
 
 def test_few_modules_use_the_private_names_of_torch_and_triton():

@@ -11,7 +11,7 @@ from lecture_code.export import full_source, operations, simple_source
 def export(
     name: Annotated[str, typer.Argument(help=f"One of: {', '.join(operations())}.")],
     simple: Annotated[
-        bool, typer.Option("--simple", help="The lesson's short version, with a self-test.")
+        bool, typer.Option("--simple", help="A short version that you can explain line by line.")
     ] = False,
     cuda: Annotated[bool, typer.Option("--cuda", help="The CUDA C++ version, as one .cu file.")] = False,
 ) -> None:

@@ -1,11 +1,11 @@
-"""Turns an operation into one Python file that needs only torch and triton.
+"""Turns an operation into one Python file that needs only torch and Triton.
 
-The full version is its kernel file, joined to as much of the other files in `kernels` as it uses. The simple
-version is the cells of its lesson that are tagged `export-NAME`. Both are made from source text, so neither can drift.
+An export is made from source text, so it cannot drift: the operation's file in `kernels` or in `simple`, what that uses
+of other files, and its test in `self_tests.py`. `sources.py` reads them, `names.py` puts them in one namespace,
+`ordering.py` lets the operation come first, and `assembly.py` writes the file.
 """
 
-from lecture_code.export.full import full_source
-from lecture_code.export.simple import simple_source
+from lecture_code.export.assembly import full_source, simple_source
 from lecture_code.export.sources import operations
 
 __all__ = ["full_source", "operations", "simple_source"]

@@ -1,121 +1,239 @@
-"""What each short version is tested on, as source text. A new operation needs an entry here."""
+"""A self-test for each operation, which both its full and its short export end with. So it keeps to what both take."""
 
-# For each simple version: the shapes of its launcher's tensors, the call, eager's answer, and lines that those need.
-SELF_TESTS: dict[str, tuple[dict[str, str], str, str, *tuple[str, ...]]] = {
-    "mul_add_sigmoid": (
-        dict.fromkeys("xwb", "37, 70"),
-        "mul_add_sigmoid(x, w, b)",
-        "torch.sigmoid(x * w + b)",
-    ),
-    "bias_act": ({"x": "13, 300", "bias": "300"}, "bias_act(x, bias)", "torch.relu(x + bias)"),
-    "row_sum": ({"x": "7, 5000"}, "row_sum(x, scale=0.5, shift=1.0)", "(0.5 * x).sum(-1) + 1"),
-    "lora_mlp": (
-        {"x": "37, 9", "w1": "20, 9", "c1": "20", "a1": "5, 9", "b1": "20, 5"}
-        | {"w2": "6, 20", "c2": "6", "a2": "5, 20", "b2": "6, 5"},
-        "lora_mlp(x, w1, c1, a1, b1, w2, c2, a2, b2, scale=0.5)",
-        "((x @ (w1 + 0.5 * b1 @ a1).T + c1).relu() @ (w2 + 0.5 * b2 @ a2).T + c2).sigmoid()",
-    ),
-    "linear": (
-        {"x": "70, 50", "weight": "90, 50", "bias": "90", "residual": "70, 90"},
-        "linear(x, weight, bias, residual)",
-        "torch.relu(x @ weight.T + bias) + residual",
-    ),
-    "lora_linear": (
-        {"x": "70, 50", "weight": "90, 50", "lora_a": "5, 50", "lora_b": "90, 5"},
-        "lora_linear(x, weight, lora_a, lora_b, scale=0.5)",
-        "x @ (weight + 0.5 * lora_b @ lora_a).T",
-    ),
-    "dot_interaction": (
-        {"features": "5, 27, 16"},
-        "dot_interaction(features)",
-        "(features @ features.mT)[:, torch.ones(27, 27, device=device).tril(-1).bool()]",
-    ),
-    "embedding_interaction": (
-        {"dense": "5, 16", "table": "30, 16", "draws": "5, 3"},
-        "embedding_interaction(dense, table, ids, torch.full_like(ids[0], 10), 10 * torch.arange(3, device=device))",
-        "torch.cat([dense, (vectors @ vectors.mT)[:, [1, 2, 2, 3, 3, 3], [0, 0, 1, 0, 1, 2]]], 1)",
-        "ids = (1000 * draws).long()",
-        "vectors = torch.cat([dense[:, None], table[(ids + 1) % 10 + 10 * torch.arange(3, device=device)]], 1)",
-    ),
-    "outer_linear": (
-        {"x": "37, 9", "weight": "20, 81"},
-        "outer_linear(x, weight)",
-        "(x[:, :, None] * x[:, None, :]).flatten(1) @ weight.T",
-    ),
-    "softmax": ({"x": "7, 3000"}, "3000 * softmax(x)", "3000 * x.softmax(-1)"),
-    "attention": (
-        {"q": "2, 40, 16", "k": "2, 70, 16", "v": "2, 70, 16"},
-        "attention(q, k, v)",
-        "(q @ k.mT / 4 + future).softmax(-1) @ v",
-        "future = torch.full((40, 70), -torch.inf, device=device).triu(31)",
-    ),
-    "packed_attention": (
-        {"qkv": "45, 3, 2, 16"},
-        "packed_attention(qkv, torch.tensor([0, 40, 40, 45], device=device))",
-        "((q @ k.mT / 4 + hidden).softmax(-1) @ v).transpose(0, 1)",
-        "q, k, v = qkv.permute(1, 2, 0, 3)",
-        "hidden = torch.full((45, 45), -torch.inf, device=device).triu(1)",
-        "hidden[40:, :40] = -torch.inf",
-    ),
-    "layer_norm": (
-        {"x": "37, 70", "weight": "70", "bias": "70"},
-        "layer_norm(x, weight, bias)",
-        "torch.nn.functional.layer_norm(x, [70], weight, bias)",
-    ),
-    "token_embedding": (
-        {"tokens": "50, 70", "positions": "12, 70", "draws": "3, 9"},
-        "token_embedding(ids, tokens, positions)",
-        "tokens[ids] + positions[:9]",
-        "ids = (1000 * draws).long() % 50",
-    ),
-    "cross_entropy": (
-        {"logits": "7, 9000"},
-        "cross_entropy(logits, target)",
-        'torch.nn.functional.cross_entropy(logits, target, reduction="none")',
-        "target = 1234 * torch.arange(7, device=device)",
-    ),
-    "sigmoid_focal_loss": (
-        {"logits": "70, 91"},
-        "sigmoid_focal_loss(logits, labels, torch.tensor(9, device=device))",
-        "(loss.detach(), torch.autograd.grad(loss, x)[0])",
-        "labels, x = torch.arange(70, device=device) % 9 - 2, logits.clone().requires_grad_()",
-        "target = (labels[:, None] == torch.arange(91, device=device)).float()",
-        'entropy = torch.nn.functional.binary_cross_entropy_with_logits(x, target, reduction="none")',
-        "loss = ((0.75 - 0.5 * target) * (target - x.sigmoid()) ** 2 * entropy)[labels != -2].sum() / 9",
-    ),
-    "fused_adam": (
-        dict.fromkeys(("param", "grad", "m", "v"), "3000"),
-        "fused_adam_(*(t.split([2500, 7, 493]) for t in (param, grad, m, v)), step=3, lr=0.1) or param",
-        "param - 0.1 * m.lerp(grad, 0.1) / (1 - 0.9**3) / (root + 1e-8)",
-        "root = (v.abs_().lerp(grad**2, 0.001) / (1 - 0.999**3)).sqrt()",
-    ),
-    "index_mul": (
-        {"table": "5, 70", "other": "37, 70"},
-        "index_mul(table, other, index)",
-        "table[index] * other",
-        "index = torch.arange(37, device=device) % 5",
-    ),
-    "transducer_joint": (
-        {"f": "2, 5, 70", "g": "2, 3, 70"},
-        "transducer_joint(f, g, *torch.tensor([[5, 2], [2, 0]], device=device))",
-        "torch.cat([(f[0, :, None] + g[0]).flatten(0, 1), f[1, :2] + g[1, 0]]).relu()",
-    ),
-    "transducer_loss": (
-        {"logits": "2, 2, 2, 5"},
-        "transducer_loss(logits, *(torch.tensor(x, device=device) for x in ([[3], [0]], [2, 2], [1, 0])))",
-        "-torch.stack([early.logaddexp(late) + p[1, 1, 4], q[0, 0, 4] + q[1, 0, 4]])",
-        "p, q = logits.log_softmax(-1)",
-        "early, late = p[0, 0, 3] + p[0, 1, 4], p[0, 0, 4] + p[1, 0, 3]  # The first sequence's two paths.",
-    ),
-    "sparsity_score": (
-        {"weight": "7, 100"},
-        "sparsity_score(weight)",
-        "weight.abs().view(7, 25, 4).topk(2).values.sum((1, 2))",
-    ),
-    "sparsity_permutation": (
-        {"weight": "40, 8"},
-        "weight[:, sparsity_permutation(weight)].abs().view(40, 2, 4).topk(2).values.sum()",
-        "weight[:, all_groupings(device)].abs().view(40, 35, 2, 4).topk(2).values.sum((0, 2, 3)).max()",
-        "weight[:, :4] *= 3  # So that the order it starts from is a poor one.",
-    ),
-}
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lecture_code.kernels import (
+    add_layer_norm,
+    add_layer_norm_reference,
+    attention,
+    attention_reference,
+    bias_act,
+    bias_act_reference,
+    cross_entropy,
+    cross_entropy_reference,
+    dot_interaction,
+    dot_interaction_reference,
+    embedding_interaction,
+    fused_adam_,
+    index_mul,
+    index_mul_reference,
+    layer_norm,
+    layer_norm_reference,
+    linear,
+    linear_reference,
+    lora_linear,
+    lora_linear_reference,
+    lora_mlp,
+    lora_mlp_reference,
+    mul_add_sigmoid,
+    mul_add_sigmoid_reference,
+    outer_linear,
+    outer_linear_reference,
+    packed_attention,
+    packed_attention_reference,
+    row_sum,
+    row_sum_reference,
+    sigmoid_focal_loss,
+    sigmoid_focal_loss_reference,
+    softmax,
+    softmax_reference,
+    sparsity_permutation,
+    sparsity_score,
+    token_embedding,
+    token_embedding_reference,
+    transducer_joint,
+    transducer_joint_reference,
+    transducer_loss,
+)
+
+
+def random_tensors(*shapes: tuple[int, ...]) -> list[Tensor]:
+    """On the GPU, if there is one. They are the same each time, and torch's own generator is left alone."""
+    generator, device = torch.Generator().manual_seed(0), "cuda" if torch.cuda.is_available() else "cpu"
+    return [
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+        for shape in shapes
+    ]
+
+
+def assert_agrees(name: str, actual: Tensor, expected: Tensor) -> None:
+    tolerance = 1e-2 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2e-5
+    torch.testing.assert_close(
+        actual.double(), expected.double(), rtol=0, atol=tolerance * expected.abs().max().item(),
+        msg=lambda details: f"{name} differs from eager PyTorch's. {details}",
+    )  # fmt: skip
+
+
+@torch.enable_grad()
+def compare_with_eager(
+    function: Callable[..., Any], eager: Callable[..., Any], *args: Any, **options: Any
+) -> None:
+    """Compares the results, and the gradient of every float tensor in `args`. Eager PyTorch works in float64."""
+    floats = [place for place, arg in enumerate(args) if isinstance(arg, Tensor) and arg.is_floating_point()]
+    results = []
+    for run, dtype in (function, torch.float32), (eager, torch.float64):
+        leaves = {place: args[place].detach().to(dtype).requires_grad_() for place in floats}
+        out = run(*(leaves.get(place, arg) for place, arg in enumerate(args)), **options)
+        out = torch.stack(out) if isinstance(out, tuple) else out
+        out.backward(random_tensors(out.shape)[0])
+        results.append([out, *(leaf.grad for leaf in leaves.values())])
+    names = ["The result", *(f"The gradient of argument {place + 1}" for place in floats)]
+    for name, actual, expected in zip(names, *results, strict=True):
+        assert_agrees(name, actual, expected)
+    print(f"{function.__name__} agrees with eager PyTorch on {out.device.type}, and so do its gradients")
+
+
+def test_mul_add_sigmoid() -> None:
+    compare_with_eager(mul_add_sigmoid, mul_add_sigmoid_reference, *random_tensors((37, 70), (37, 70), (70,)))
+
+
+def test_bias_act() -> None:
+    x, bias, other = random_tensors((13, 300), (300,), (13, 300))
+    compare_with_eager(bias_act, bias_act_reference, x, bias, other=other, scale=0.5, activation="gelu")
+
+
+def test_row_sum() -> None:
+    compare_with_eager(row_sum, row_sum_reference, *random_tensors((7, 5000)), scale=0.5, shift=1.0)
+
+
+def test_lora_mlp() -> None:
+    first, second = [(20, 9), (20,), (5, 9), (20, 5)], [(6, 20), (6,), (3, 20), (6, 3)]
+    x, *parameters = random_tensors((37, 9), *first, *second)
+    compare_with_eager(lora_mlp, lora_mlp_reference, x, *(0.3 * tensor for tensor in parameters), scale=0.5)
+
+
+def test_linear() -> None:
+    x, weight, bias, residual = random_tensors((70, 50), (90, 50), (90,), (70, 90))
+    compare_with_eager(linear, linear_reference, x, 0.2 * weight, bias, activation="gelu", residual=residual)
+
+
+def test_lora_linear() -> None:
+    tensors = random_tensors((70, 50), (90, 50), (90,), (5, 50), (90, 5))
+    compare_with_eager(lora_linear, lora_linear_reference, *tensors, scale=0.5)
+
+
+def test_dot_interaction() -> None:
+    compare_with_eager(dot_interaction, dot_interaction_reference, *random_tensors((5, 27, 16)))
+
+
+def test_embedding_interaction() -> None:
+    def eager(dense: Tensor, table: Tensor, ids: Tensor, sizes: list[int]) -> Tensor:
+        rows = [own[(ids[:, t] + 1) % len(own)] for t, own in enumerate(table.split(sizes))]
+        vectors = torch.stack([dense, *rows], dim=1)
+        first, second = torch.tril_indices(len(sizes) + 1, len(sizes) + 1, -1)
+        return torch.cat([dense, (vectors @ vectors.mT)[:, first, second]], dim=1)
+
+    dense, table, draws = random_tensors((5, 16), (30, 16), (5, 3))
+    compare_with_eager(embedding_interaction, eager, dense, table, (1000 * draws).long(), [10, 3, 17])
+
+
+def test_outer_linear() -> None:
+    compare_with_eager(outer_linear, outer_linear_reference, *random_tensors((37, 9), (20, 81), (20,)))
+
+
+def test_softmax() -> None:
+    compare_with_eager(softmax, softmax_reference, *random_tensors((7, 3000)))
+
+
+def test_attention() -> None:
+    q, k, v = random_tensors((1, 2, 40, 16), (1, 2, 50, 16), (1, 2, 50, 16))
+    for causal in False, True:
+        compare_with_eager(attention, attention_reference, q, k, v, causal=causal)
+
+
+def test_packed_attention() -> None:
+    (qkv,) = random_tensors((45, 3, 2, 16))
+    cumulative_lengths = torch.tensor([0, 40, 40, 45], device=qkv.device)
+    compare_with_eager(packed_attention, packed_attention_reference, qkv, cumulative_lengths, causal=True)
+
+
+def test_layer_norm() -> None:
+    x, residual, weight, bias = random_tensors((13, 70), (13, 70), (70,), (70,))
+    compare_with_eager(layer_norm, layer_norm_reference, x, weight, bias)
+    compare_with_eager(add_layer_norm, add_layer_norm_reference, x, residual, weight, bias)
+
+
+def test_token_embedding() -> None:
+    tokens, positions, draws = random_tensors((20, 70), (12, 70), (3, 9))
+    ids = (1000 * draws).long() % 20
+    compare_with_eager(token_embedding, token_embedding_reference, ids, tokens, positions, start=2)
+
+
+def test_cross_entropy() -> None:
+    (logits,) = random_tensors((5, 9000))
+    target = torch.tensor([0, 8999, -100, 1234, 4096], device=logits.device)
+    compare_with_eager(cross_entropy, cross_entropy_reference, 3 * logits, target)
+
+
+def test_sigmoid_focal_loss() -> None:
+    (logits,) = random_tensors((70, 91))
+    labels = torch.arange(70, device=logits.device) % 9 - 2
+    num_positives = torch.tensor(9, device=logits.device)
+    compare_with_eager(sigmoid_focal_loss, sigmoid_focal_loss_reference, logits, labels, num_positives)
+
+
+def test_index_mul() -> None:
+    table, other = random_tensors((5, 70), (37, 70))
+    compare_with_eager(
+        index_mul, index_mul_reference, table, other, torch.arange(37, device=table.device) % 10 - 5
+    )
+
+
+def test_fused_adam() -> None:
+    param, *grads = random_tensors((3000,), (3000,), (3000,))
+    m, v, steps = torch.zeros_like(param), torch.zeros_like(param), [param.new_zeros(()) for _ in range(3)]
+    expected = param.double()
+    optimizer = torch.optim.Adam([expected], lr=0.1, weight_decay=0.01)
+    for grad in grads:
+        params, pieces, ms, vs = (tensor.split([2500, 7, 493]) for tensor in (param, grad, m, v))
+        fused_adam_(params, pieces, ms, vs, steps, lr=0.1, weight_decay=0.01)
+        expected.grad = grad.double()
+        optimizer.step()
+    assert_agrees("The parameter", param, expected)
+    print(f"fused_adam_ agrees with eager PyTorch on {param.device.type}")
+
+
+def test_transducer_joint() -> None:
+    f, g = random_tensors((2, 5, 70), (2, 3, 70))
+    lengths = torch.tensor([[5, 2], [2, 0]], device=f.device)
+    compare_with_eager(transducer_joint, transducer_joint_reference, f, g, *lengths, relu=True, packed=True)
+
+
+def test_transducer_loss() -> None:
+    def eager(logits: Tensor, labels: Tensor, frame_lengths: Tensor, label_lengths: Tensor) -> Tensor:
+        def finish(b: int, t: int, u: int) -> Tensor:
+            """The probability of all paths from this cell on. The blank is the last class."""
+            if t == frame_lengths[b]:
+                return p.new_tensor(u == label_lengths[b].item())
+            down = p[b, t, u, -1] * finish(b, t + 1, u)
+            return down if u == label_lengths[b] else down + p[b, t, u, labels[b, u]] * finish(b, t, u + 1)
+
+        p = logits.softmax(-1)
+        return -torch.stack([finish(b, 0, 0) for b in range(len(p))]).log().mean()
+
+    (logits,) = random_tensors((2, 3, 3, 5))
+    integers = (torch.tensor(values, device=logits.device) for values in ([[3, 1], [0, 0]], [3, 2], [2, 1]))
+    compare_with_eager(transducer_loss, eager, logits, *integers)
+
+
+def kept_by_pruning(weight: Tensor) -> Tensor:
+    return weight.abs().unflatten(-1, (-1, 4)).topk(2).values.sum((-2, -1))
+
+
+def test_sparsity_score() -> None:
+    compare_with_eager(sparsity_score, kept_by_pruning, *random_tensors((7, 100)))
+
+
+def test_sparsity_permutation() -> None:
+    """With eight columns, the search must find the best of all orders."""
+    (weight,) = random_tensors((40, 8))
+    weight[:, :4] *= 3  # So that the order it starts from is a poor one.
+    orders = [[*four, *(set(range(8)) - set(four))] for four in itertools.combinations(range(8), 4)]
+    best = torch.stack([kept_by_pruning(weight[:, order]).sum() for order in orders]).max()
+    assert_agrees("The score", kept_by_pruning(weight[:, sparsity_permutation(weight)]).sum(), best)
+    print(f"sparsity_permutation agrees with eager PyTorch on {weight.device.type}")

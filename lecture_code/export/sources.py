@@ -1,116 +1,99 @@
-"""Reads the files in `kernels` as text, and finds what one definition needs of the others. It imports none of them."""
+"""Reads the package's files as text. It imports none of them."""
 
 import ast
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+import graphlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
-_KERNELS = Path(__file__).parents[1] / "kernels"
-_PACKAGE = "lecture_code.kernels."
-CREDIT = "From the Fused Kernels course, under the MIT licence."
-_SHARED_FILES = {
-    "add_layer_norm": "layer_norm",
-    "sparsity_mask": "sparsity_score",
-    "swap_gains": "sparsity_permutation",
-}
+from lecture_code.export.statements import Statement
+
+_PACKAGE = Path(__file__).parents[1]
+SELF_TESTS, SIMPLE = "export.self_tests", "export.simple"
 
 
-@dataclass(frozen=True)
-class Statement:
-    """A top-level statement, with the comments above it."""
-
-    node: ast.stmt
-    text: str
-
-    @property
-    def is_import(self) -> bool:
-        return isinstance(self.node, ast.Import | ast.ImportFrom)
+@dataclass
+class Module:
+    docstring: str
+    statements: list[Statement] = field(default_factory=list)  # All but the imports.
+    borrowed: dict[str, tuple[str, str]] = field(default_factory=dict)  # name -> (our module, its name there)
+    imports: dict[str, tuple[str, str]] = field(
+        default_factory=dict
+    )  # name -> (a library or "", "name as alias")
 
     @property
     def defines(self) -> set[str]:
-        if isinstance(self.node, ast.FunctionDef | ast.ClassDef):
-            return {self.node.name}
-        if isinstance(self.node, ast.AnnAssign):
-            return {ast.unparse(self.node.target)}
-        targets = self.node.targets if isinstance(self.node, ast.Assign) else []
-        return {target.id for target in targets if isinstance(target, ast.Name)}
+        return {name for statement in self.statements for name in statement.defines}
+
+
+@functools.cache
+def read(name: str) -> Module:
+    path = _PACKAGE / name.replace(".", "/")
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text(encoding="utf-8")
+    return parse(name, source)
+
+
+def parse(name: str, source: str) -> Module:
+    tree, lines = ast.parse(source), source.split("\n")
+    module = Module(ast.get_docstring(tree) or "")
+    ends = [0, *(node.end_lineno for node in tree.body)]
+    for node, above in list(zip(tree.body, ends, strict=False))[bool(module.docstring) :]:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            module.statements.append(Statement(name, "\n".join(lines[above : node.end_lineno])))
+            continue
+        origin = getattr(node, "module", "")
+        for alias in node.names:
+            bound = alias.asname or alias.name.partition(".")[0]
+            if origin.startswith("lecture_code."):
+                module.borrowed[bound] = origin.removeprefix("lecture_code."), alias.name
+            else:
+                module.imports[bound] = origin, ast.unparse(alias)
+    return module
+
+
+def definition_of(module: str, name: str) -> tuple[str, str]:
+    """The module that defines what this one calls `name`, and its name there."""
+    if name in read(module).borrowed:
+        return definition_of(*read(module).borrowed[name])
+    if name not in read(module).defines:
+        raise ImportError(
+            f"an export cannot follow {module}.{name}: import each name from the file that defines it"
+        )
+    return module, name
+
+
+@functools.cache
+def modules() -> list[str]:
+    """All that an export may draw on, each after those that it imports."""
+    paths = [*(_PACKAGE / "kernels").rglob("*.py"), *(_PACKAGE / "export/simple").rglob("*.py")]
+    names = [
+        ".".join(path.relative_to(_PACKAGE).with_suffix("").parts)
+        for path in paths
+        if path.stem != "__init__"
+    ]
+    graph = {
+        module: sorted({definition_of(module, name)[0] for name in read(module).borrowed})
+        for module in (*sorted(names), SELF_TESTS)
+    }
+    return list(graphlib.TopologicalSorter(graph).static_order())
+
+
+def public_names() -> dict[str, str]:
+    """What `lecture_code.kernels` offers, and the file of each."""
+    return {name: module.removeprefix("kernels.") for name, (module, _) in read("kernels").borrowed.items()}
 
 
 def operations() -> list[str]:
-    return sorted(path.stem for path in _KERNELS.glob("*.py") if path.stem not in ("__init__", "support"))
+    return sorted(set(public_names().values()))
 
 
 def file_of(name: str) -> str:
-    file = _SHARED_FILES.get(name, name.removesuffix("_"))  # An in-place twin shares its file too.
-    if file not in operations():
+    if (file := public_names().get(name, name)) not in operations():
         raise ValueError(f"there is no operation named {name!r}; choose from {', '.join(operations())}")
     return file
 
 
-def parts() -> list[str]:
-    return sorted(f"parts.{path.stem}" for path in (_KERNELS / "parts").glob("*.py"))
-
-
-@functools.cache
-def read(name: str) -> tuple[str, list[Statement]]:
-    source = (_KERNELS / f"{name.replace('.', '/')}.py").read_text(encoding="utf-8")
-    tree, lines = ast.parse(source), source.split("\n")
-    statements = [
-        Statement(node, "\n".join(lines[above.end_lineno : node.end_lineno]))
-        for above, node in zip(tree.body, tree.body[1:], strict=False)
-    ]
-    return ast.get_docstring(tree) or "", statements
-
-
-def join(statements: Iterable[Statement]) -> str:
-    return "\n".join(statement.text for statement in statements if not statement.is_import).strip("\n")
-
-
-def _names_in(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
-
-
 def imported_by(module: str) -> dict[str, tuple[str, str]]:
-    """What a module takes from other files in `kernels`: each name, with (its module, the name)."""
-    return {
-        alias.name: (node.module.removeprefix(_PACKAGE), alias.name)
-        for node in (statement.node for statement in read(module)[1])
-        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith(_PACKAGE)
-        for alias in node.names
-    }
-
-
-def borrow(wanted: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """The text of these (module, name) definitions and of all that they need, by module."""
-    needed, queue = set(), list(wanted)
-    while queue:
-        if (entry := queue.pop()) not in needed:
-            needed.add(entry)
-            module, name = entry
-            imported, text = imported_by(module), join(s for s in read(module)[1] if name in s.defines)
-            queue += [imported.get(used, (module, used)) for used in _names_in(text)]
-    texts = {  # `support` comes first, since its decorators run as the others are defined.
-        module: join(s for s in read(module)[1] if any((module, name) in needed for name in s.defines))
-        for module in ("support", *parts(), *operations())
-    }
-    return {module: text for module, text in texts.items() if text}
-
-
-def import_lines(code: str, modules: list[str]) -> str:
-    """The import lines of these modules that `code` uses."""
-    used = _names_in(code)
-    plain: set[str] = set()
-    by_module: dict[str, set[str]] = {}
-    for node in (statement.node for module in modules for statement in read(module)[1]):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            wanted = {ast.unparse(alias) for alias in node.names if (alias.asname or alias.name) in used}
-            if isinstance(node, ast.Import):
-                plain |= wanted
-            elif wanted and node.module and not node.module.startswith(_PACKAGE):
-                by_module.setdefault(node.module, set()).update(wanted)
-    lines = [f"import {module}" for module in sorted(plain)]
-    lines += [
-        f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(by_module.items())
-    ]
-    return "\n".join(lines)
+    """What a file in `kernels` takes from the others: each name, with (its module within `kernels`, the name)."""
+    borrowed = read(f"kernels.{module}").borrowed
+    return {name: (origin.removeprefix("kernels."), name) for origin, name in borrowed.values()}

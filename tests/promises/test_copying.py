@@ -3,12 +3,14 @@
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
 
 from lecture_code import export
 from lecture_code.cuda import export as cuda_export
+from lecture_code.export.sources import file_of
 from lecture_code.lab.accuracy import assert_as_accurate
 from tests.promises.checks import gradients, upstream_gradient
 from tests.promises.operations import OPERATIONS, each
@@ -17,18 +19,21 @@ TRITON = [op for op in OPERATIONS if not (op.variant or op.is_cuda)]
 CUDA = [op for op in OPERATIONS if op.is_cuda and not op.variant]
 NO_PACKAGE = "import sys; sys.modules['lecture_code'] = None\n"
 
-# Pastes every export into one notebook, twice, and calls each with its stored arguments.
+# Pastes every export into one notebook, twice, which runs their self-tests. The full ones come last, and are called
+# with their stored arguments; the first of them under torch.compile, though later pastes have replaced its chores.
 IN_CELLS = """
 import sys, torch
 from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell()
 sources, calls = torch.load("calls.pt")
-for source in sources * 2:
+for source in sources:
     shell.run_cell(source, store_history=True).raise_error()
 results = []
 for name, tensors, options, grad_out in calls:
+    function = shell.user_ns[name]
+    function = function if results else torch.compile(function, fullgraph=True, backend="aot_eager")
     leaves = {key: tensor.requires_grad_() for key, tensor in tensors.items() if tensor.is_floating_point()}
-    out = shell.user_ns[name](**tensors | ({"x": leaves["x"].clone()} if name.endswith("_") else {}), **options)
+    out = function(**tensors | ({"x": leaves["x"].clone()} if name.endswith("_") else {}), **options)
     out = out[0] if isinstance(out, tuple) else out
     out.backward(grad_out)
     results.append({"output": out.detach(), **{key: leaf.grad for key, leaf in leaves.items()}})
@@ -57,8 +62,13 @@ def test_pasted_together_into_cells_twice_without_the_package(device, tmp_path, 
     for op in TRITON:
         tensors = op.inputs(op.shapes[0], torch.bfloat16, device)
         calls.append((op.name, tensors, op.options, upstream_gradient(op, tensors)))
-    torch.save(([export.full_source(name) for name in export.operations()], calls), tmp_path / "calls.pt")
-    python(NO_PACKAGE + IN_CELLS, tmp_path)
+    short, full = (
+        list(map(source, export.operations())) for source in (export.simple_source, export.full_source)
+    )
+    torch.save((short * 2 + full * 2, calls), tmp_path / "calls.pt")
+    printed = python(NO_PACKAGE + IN_CELLS, tmp_path)
+    passed = Counter(file_of(line.split()[0]) for line in printed.splitlines() if "agrees with eager" in line)
+    assert all(passed[name] >= 4 for name in export.operations())
     for op, (_, tensors, _, grad_out), result in zip(
         TRITON, calls, torch.load(tmp_path / "results.pt"), strict=True
     ):
@@ -74,37 +84,6 @@ def test_as_a_module_beside_the_package_and_compiled(op, device, tmp_path, monke
     tensors = op.inputs(op.shapes[0], torch.float16, device)
     out = copied(**{**tensors, op.first: tensors[op.first].clone()}, **op.options)
     assert torch.equal(op.pick(out), op(tensors))
-
-
-def test_the_simple_versions_pass_their_self_tests_which_can_fail(tmp_path):
-    for name in export.operations():
-        source = export.simple_source(name)
-        (tmp_path / f"{name}.py").write_text(source, encoding="utf-8")
-        broken = source.replace("tl.program_id(0)", "(0 * tl.program_id(0))")
-        (tmp_path / f"broken_{name}.py").write_text(broken, encoding="utf-8")
-    script = f"""
-import runpy, torch
-torch.manual_seed(0)
-torch.use_deterministic_algorithms(True, warn_only=True)  # New tensors hold NaN, and not the last answer.
-for name in {export.operations()}:
-    for _ in range(2):
-        runpy.run_path(name + ".py", run_name="__main__")
-    try:
-        runpy.run_path("broken_" + name + ".py", run_name="__main__")
-    except AssertionError:
-        print("caught")
-"""
-    printed = python(NO_PACKAGE + script, tmp_path)
-    assert printed.count("agrees with eager") == 2 * printed.count("caught") == 2 * len(export.operations())
-
-
-def test_a_simple_version_asserts_its_limits(device, tmp_path, monkeypatch):
-    (tmp_path / "short.py").write_text(export.simple_source("row_sum"), encoding="utf-8")
-    monkeypatch.syspath_prepend(tmp_path)
-    x = torch.randn(4, 6, device=device)
-    for bad, cause in (x.T, "unbroken"), (x.double(), "float32"), (x.clone().requires_grad_(), "backward"):
-        with pytest.raises(AssertionError, match=cause):
-            __import__("short").row_sum(bad)
 
 
 @pytest.mark.parametrize("source_of", [export.full_source, export.simple_source, cuda_export.export_source])

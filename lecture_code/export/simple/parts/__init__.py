@@ -1,0 +1,1 @@
+"""What several short versions share. An export includes what it uses."""

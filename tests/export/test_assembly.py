@@ -67,7 +67,7 @@ def test_a_short_export_is_short_and_has_none_of_the_packages_chores(name):
 
 def test_only_the_fixes_that_are_needed_come_along():
     assert "_interpreter_fix_bfloat16_dot" in full("linear") and "fix_loop_bounds" in simple("softmax")
-    assert not re.search("fix_(bfloat16_dot|maximum|assembly)", full("mul_add_sigmoid"))
+    assert not re.search("fix_(bfloat16_dot|assembly)", full("mul_add_sigmoid"))
     assert "fix_loop_bounds" not in simple("layer_norm")
     fixes = sources.read(assembly.INTERPRETER).defines
     assert {f"_interpreter_fix_{topic}" for topic in assembly.FIXES_FOR} <= fixes

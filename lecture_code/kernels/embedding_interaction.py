@@ -151,10 +151,12 @@ def embedding_interaction_kernel(
 def embedding_sgd_kernel(
     grad_dense: tl.tuple, table: tl.tuple, hashing: tl.tuple, sums: tl.tuple, sums_offsets_ptr: tl.tensor,
     copies_ptr: tl.tensor, grad_out: tl.tuple, grad_pairs: tl.tuple, kept: tl.tuple, learning_rate: tl.tensor,
-    COUNT: tl.constexpr, DIM: tl.constexpr,
+    rate_ptr: tl.tensor, COUNT: tl.constexpr, DIM: tl.constexpr,
     BLOCK_SAMPLES: tl.constexpr, BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """It never reads the table. Another program may have updated a row already, so it uses the kept vectors."""
+    if rate_ptr is not None:
+        learning_rate = tl.load(rate_ptr)
     sample, top = samples_and_vectors(COUNT, BLOCK_SAMPLES, BLOCK_VECTORS)
     vector = top + tl.arange(0, BLOCK_VECTORS)[None, :, None]
     for start in range(0, DIM, BLOCK_DIM):
@@ -249,6 +251,7 @@ def _sgd_output(_table: Tensor, _ids: Tensor, _cardinalities: list[int], vectors
 @opaque(_sgd_output, mutates=("table",))
 def _sgd(
     table: Tensor, ids: Tensor, cardinalities: list[int], vectors: Tensor, grad_out: Tensor, learning_rate: float,
+    rate: Tensor | None,
 ) -> Tensor:  # fmt: skip
     grad_dense, dim = _sgd_output(table, ids, cardinalities, vectors), table.shape[1]
     programs, blocks = pair_tiling(vectors, *vectors.shape)
@@ -259,7 +262,8 @@ def _sgd(
     launch(
         embedding_sgd_kernel, programs, as_matrix(grad_dense), as_matrix(table), hashing, as_matrix(sums), offsets,
         copies, as_matrix(grad_out[:, :dim]), as_matrix(grad_out[:, dim : _used_width(dim, len(cardinalities))]),
-        as_vectors(vectors), learning_rate, COUNT=vectors.shape[1], DIM=vectors.shape[2], **blocks, num_stages=1,
+        as_vectors(vectors), learning_rate, rate, COUNT=vectors.shape[1], DIM=vectors.shape[2],
+        **blocks, num_stages=1,
     )  # fmt: skip
     if sums is not None:
         table.index_add_(0, rows, sums)
@@ -353,11 +357,12 @@ def embedding_interaction_forward(
 
 def embedding_interaction_sgd_(
     table: Tensor, ids: Tensor, cardinalities: Sequence[int], vectors: Tensor, grad_out: Tensor,
-    *, learning_rate: float,
+    *, learning_rate: float | Tensor,
 ) -> Tensor:  # fmt: skip
     """`table -= learning_rate * its gradient`, in place. Returns the gradient of `dense`.
 
     `vectors` comes from `embedding_interaction_forward`, and `grad_out` is the gradient of that call's output.
+    A `learning_rate` that is a scalar tensor is read on the device, so it can change between a CUDA graph's replays.
     """
     check_tensors(table=table, vectors=vectors, grad_out=grad_out)
     if table.dtype != torch.float32:
@@ -383,9 +388,13 @@ def embedding_interaction_sgd_(
         raise ValueError(
             f"grad_out must have shape {[*leading, used]}, or be padded, got {list(grad_out.shape)}"
         )
-    rate, flat = (
-        check_number("learning_rate", learning_rate),
-        vectors.reshape(leading.numel(), len(sizes) + 1, dim),
-    )
+    rates: tuple[float, Tensor | None]
+    if isinstance(learning_rate, Tensor):
+        check_tensors(table=table, learning_rate=learning_rate)
+        check_shape("learning_rate", learning_rate, ())
+        rates = 0.0, learning_rate.float()
+    else:
+        rates = check_number("learning_rate", learning_rate), None
+    flat = vectors.reshape(leading.numel(), len(sizes) + 1, dim)
     with torch.no_grad():
-        return _sgd(table, flatten_rows(ids), sizes, flat, flatten_rows(grad_out), rate).view(*leading, dim)
+        return _sgd(table, flatten_rows(ids), sizes, flat, flatten_rows(grad_out), *rates).view(*leading, dim)

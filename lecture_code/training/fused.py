@@ -17,6 +17,7 @@ from lecture_code.models.dlrm import DLRM
 from lecture_code.models.dlrm.fused import FusedDLRM, fused_forward
 from lecture_code.models.dlrm.schedule import Schedule, is_as_built
 from lecture_code.models.stock import is_stock
+from lecture_code.training.rates import DeviceRates
 from lecture_code.training.watch import Watch
 
 MAX_STEPS_AT_ONCE = 256
@@ -29,9 +30,10 @@ class FusedStep:
     Activations are in `dtype`; parameters and their gradients stay in float32. Under plain SGD, a `dot` model's
     tables are updated in place and get no gradient. Nor do its hidden layers' weights, up to a batch of 512.
 
-    A graph is captured once the batch size and the optimiser's settings have stood for three calls. Hooks, modules of
-    your own and optimisers that keep count on the host would be left out of a replay. With any of those, a step is
-    autograd over the fused layers, or has no graph. Each call notices such a change, and a move or a loaded state.
+    A graph is captured once the batch size has stood for three calls. A scheduler may change the learning rate at any
+    time. If other settings keep changing, the optimiser's step moves out of the graph. Hooks, modules of your own and
+    optimisers that keep count on the host would be left out of a replay. With any of those, a step is autograd over the
+    fused layers, or has no graph. Each call notices such a change, and a move or a loaded state.
     """
 
     def __init__(
@@ -66,7 +68,8 @@ class FusedStep:
             self._wants_graph and self._table.is_cuda and is_usual
             and bool(self._schedule or not model.embeddings.sparse_gradients) and _can_replay(optimizer)
         )  # fmt: skip
-        self._watch = watch
+        self._watch, self._rates = watch, DeviceRates(optimizer, self._table.device)
+        self._last_frozen, self._changes, self._optimizer_is_outside = self._rates.frozen_settings(), 0, False
         self._forget_graph()
 
     def _forget_graph(self) -> None:
@@ -96,22 +99,39 @@ class FusedStep:
     def _run(self, rows: Sequence[Tensor], batch_size: int | None) -> Tensor:
         if not self._graphing:
             return self._steps(rows, batch_size).clone()
+        settings = batch_size, self._settings(*rows)
+        if self._optimizer_is_outside and batch_size is not None:
+            batches = zip(*(tensor.split(batch_size) for tensor in rows), strict=True)
+            return torch.stack([self._run(batch, None) for batch in batches])
         if self._graph is not None and self._watch.state_addresses() != self._state_addresses:
             self._forget_graph()
-        settings = batch_size, self._settings(*rows)
         self._repeats = self._repeats + 1 if settings == self._last_settings else 0
         self._last_settings = settings
-        if settings != self._captured_for:
-            with torch.cuda.device(self._table.device):  # A replay finds its device by itself.
-                if self._repeats < _WARM_UP_CALLS:  # Such as an epoch's short last batch.
-                    return self._steps(_copies(*rows), batch_size).clone()
-                self._capture(rows, batch_size)
-            self._captured_for = settings
+        self._rates.upload()
+        if (
+            settings != self._captured_for and self._repeats < _WARM_UP_CALLS
+        ):  # Such as an epoch's short last batch.
+            with torch.cuda.device(self._table.device):
+                loss = self._steps(_copies(*rows), batch_size)
+        else:
+            if settings != self._captured_for:
+                with torch.cuda.device(self._table.device):  # A replay finds its device by itself.
+                    self._capture(rows, batch_size)
+                self._captured_for = settings
+            loss = self._replay(rows)
+        if self._optimizer_is_outside:
+            self._update()
+        return loss.clone()
+
+    def _replay(self, rows: Sequence[Tensor]) -> Tensor:
         for slot, tensor in zip(self._slots, rows, strict=True):
             slot.copy_(tensor)
         assert self._graph is not None
         self._graph.replay()
-        return self._loss.clone()
+        if self._optimizer_is_outside:  # `zero_grad`, or a short batch, may have put others in their place.
+            for parameter, grad in self._grads:
+                parameter.grad = grad
+        return self._loss
 
     def _check(self, dense: Tensor, sparse: Tensor, labels: Tensor) -> None:
         if self._watch.has_changed():
@@ -138,8 +158,11 @@ class FusedStep:
                 raise ValueError(
                     "lr must be a number in a graph, or a tensor on the GPU for a fused optimiser"
                 )
-        values = [v for group in self.optimizer.param_groups for key, v in group.items() if key != "params"]
-        return dense.shape, dense.dtype, labels.dtype, [id(v) if isinstance(v, Tensor) else v for v in values]
+        frozen, before = self._rates.frozen_settings(), self._last_frozen
+        self._last_frozen, self._changes = frozen, self._changes + 1 if frozen != before else 0
+        self._optimizer_is_outside |= self._changes >= 2  # As when OneCycleLR moves the momentum too.
+        in_kernels = self._is_plain_sgd()
+        return dense.shape, dense.dtype, labels.dtype, in_kernels, self._optimizer_is_outside or frozen
 
     def _capture(self, rows: Sequence[Tensor], batch_size: int | None) -> None:
         """A capture only notes the launches, so it trains nothing."""
@@ -149,6 +172,7 @@ class FusedStep:
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # Other threads are reading ahead.
             self._loss = self._steps(self._slots, batch_size)
         self._graph, self._state_addresses = graph, self._watch.state_addresses()
+        self._grads = [(parameter, parameter.grad) for parameter in self.model.parameters()]
 
     def _steps(self, rows: Sequence[Tensor], batch_size: int | None) -> Tensor:
         if batch_size is None:
@@ -167,7 +191,7 @@ class FusedStep:
                     raise TypeError(
                         "dense and labels must be plain tensors, and not fake ones or negated views"
                     )
-                rate, alike = self._plain_sgd_rate(), len(self.optimizer.param_groups) == 1
+                rate, alike = self._rate_for_kernels(), len(self.optimizer.param_groups) == 1
                 loss = self._schedule.run(dense, sparse, labels, rate, rate if alike else None)
             else:
                 self.model.zero_grad()
@@ -175,18 +199,29 @@ class FusedStep:
                 loss = F.binary_cross_entropy_with_logits(logits.float(), labels.float())
         if loss.requires_grad:
             loss.backward()
+        if not self._graphing:
+            self._update()
+        elif not self._optimizer_is_outside:
+            with self._rates.lent():
+                self._update()
+        return loss.detach()
+
+    def _update(self) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
             self.optimizer.step()
-        return loss.detach()
 
-    def _plain_sgd_rate(self) -> float | None:
-        """The tables' learning rate, if their update is nothing more than `-= rate * gradient`."""
+    def _is_plain_sgd(self) -> bool:
+        """Whether the tables' update is nothing more than `-= rate * gradient`."""
         group = self._table_group
-        plain = type(self.optimizer) is SGD and not (
-            group["momentum"] or group["weight_decay"] or group["maximize"]
+        return type(self.optimizer) is SGD and not (
+            group["momentum"] or group["weight_decay"] or group["maximize"] or isinstance(group["lr"], Tensor)
         )
-        return group["lr"] if plain and not isinstance(group["lr"], Tensor) else None
+
+    def _rate_for_kernels(self) -> float | Tensor | None:
+        if not self._is_plain_sgd():
+            return None
+        return self._rates.of(self._table_group) if self._graphing else self._table_group["lr"]
 
 
 def _can_replay(optimizer: Optimizer) -> bool:

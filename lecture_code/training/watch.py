@@ -38,6 +38,7 @@ class Watch:
             any(self._hooks),
             sum(map(len, self._attributes)),  # A `forward` that is set on the object.
             self._attributes[-1].get("step"),
+            len(self._groups),
             [*map(type, self._owners)],
             [*map(id, chain.from_iterable(self._weights))],
             [*map(_TRAITS, self._parameters)],

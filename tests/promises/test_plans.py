@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lecture_code import kernels
 from lecture_code.kernels import support
-from lecture_code.kernels.parts import dispatch, interpreter, plans
+from lecture_code.kernels.parts import dispatch, interpreter, plans, tiling
 from tests.promises.checks import assert_same_bits, gradients, upstream_gradient
 from tests.promises.operations import OPERATIONS, each
 
@@ -153,8 +153,9 @@ def test_each_replay_draws_a_new_mask(device, replays):
 def test_a_plan_gives_way_to_autograd_and_to_tracers(device, replays):
     x, weight, bias = norm_inputs(device)
     kernels.layer_norm(x, weight, bias)
-    traced = make_fx(lambda x: kernels.layer_norm(x, weight, bias))(x)
-    torch.testing.assert_close(traced(x.flip(0)), kernels.layer_norm_reference(x.flip(0), weight, bias))
+    for pre_dispatch in False, True:
+        traced = make_fx(lambda x: kernels.layer_norm(x, weight, bias), pre_dispatch=pre_dispatch)(x)
+        torch.testing.assert_close(traced(x.flip(0)), kernels.layer_norm_reference(x.flip(0), weight, bias))
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x.flip(1))
         found, expected = (f(dual, weight, bias) for f in (kernels.layer_norm, kernels.layer_norm_reference))
@@ -218,3 +219,45 @@ def test_in_a_new_thread(device, replays):
     thread.join()
     assert replays[0] == 1
     torch.testing.assert_close(found[1], kernels.layer_norm_reference(*inputs))
+
+
+def specialisation(value):
+    """What Triton builds into a kernel of an argument."""
+    if isinstance(value, tuple):
+        return tuple(map(specialisation, value))
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.data_ptr() % 16 == 0
+    if hasattr(value, "block_shape"):
+        return tuple(value.block_shape)
+    return (value == 1, value % 16 == 0) if type(value) is int else type(value)
+
+
+GROWING = {
+    "linear": lambda n, new: kernels.linear(new(n, 256), new(256, 256), activation="gelu"),
+    "lora_linear": lambda n, new: kernels.lora_linear(
+        new(n, 256), new(256, 256), None, new(16, 256), new(256, 16), scale=1
+    ),
+    "layer_norm": lambda n, new: kernels.layer_norm(new(n, 256), new(256), new(256)),
+    "softmax": lambda n, new: kernels.softmax(new(12, n)),
+    "prompt": lambda n, new: kernels.attention(*(new(1, 4, n, 64) for _ in "qkv"), causal=True),
+    "decoding": lambda n, new: kernels.attention(new(1, 4, 1, 64), new(1, 4, n, 64), new(1, 4, n, 64)),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_new_lengths_compile_few_kernels(name, monkeypatch):
+    """Five hundred lengths, over a doubling."""
+    compiled = set()
+
+    def note(kernel, _grid, *args, **constants):
+        compiled.add((kernel, specialisation(args), *constants.items()))
+
+    monkeypatch.setattr(tiling, "ASSUMED_CARD", tiling.H100)
+    monkeypatch.setattr(support, "interpret", note)
+    monkeypatch.setattr(dispatch, "CALLS_BEFORE_A_PLAN", 10**9)
+    for length in range(501, 1001):
+        out = GROWING[name](
+            length, lambda *shape: torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+        )
+        out.backward(torch.empty_like(out))
+    assert 0 < len(compiled) <= 40

@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())  # Fake, proxy and functional.
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _NO_TENSORS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_PLAIN_TENSORS, _FLOAT32 = frozenset({Tensor, torch.nn.Parameter}), torch.float32
 _has_storage = torch._C._has_storage
 _device_of, _current_device = Tensor.get_device, getattr(torch._C, "_cuda_getDevice", None)
 
@@ -91,7 +92,9 @@ class FusedFunction(torch.autograd.Function):
 def record(function: type[FusedFunction], *args: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         _keep_functions_whole()
-    return function.apply(*args)
+        return function.apply(*args)
+    # All that `Function.apply` adds to this is for `torch.func`, which `needs_grad` has ruled out.
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def _keep_functions_whole() -> None:
@@ -163,7 +166,7 @@ def _layout(args: Iterable[Any]) -> list[Any] | None:
     layout: list[Any] = []
     device, recording, has_float32 = -1, torch.is_grad_enabled(), False
     for arg in args:
-        if (kind := type(arg)) is Tensor or kind is torch.nn.Parameter:
+        if (kind := type(arg)) in _PLAIN_TENSORS:
             if recording and arg.requires_grad:
                 return None
             try:
@@ -178,7 +181,8 @@ def _layout(args: Iterable[Any]) -> list[Any] | None:
                 )
             except RuntimeError:  # It has no memory, or no strides.
                 return None
-            has_float32 |= dtype is torch.float32
+            if dtype is _FLOAT32:
+                has_float32 = True
         elif kind in _NO_TENSORS:
             layout += kind, arg  # 1, 1.0 and True are equal.
         elif (kind is list or kind is tuple) and _NO_TENSORS.issuperset(kinds := tuple(map(type, arg))):
@@ -187,7 +191,8 @@ def _layout(args: Iterable[Any]) -> list[Any] | None:
             return None
     if device < 0 or device != _current_device() or _is_followed():  # type: ignore[misc]
         return None
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    # Of the GPU, which is the default: naming it takes as long again.
+    autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
     layout += autocast, has_float32 and allows_tf32(), device
     return layout
 
@@ -199,10 +204,10 @@ def _is_followed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or torch._C._get_deterministic_algorithms()
         or getattr(knobs.runtime.launch_enter_hook, "calls", knobs.runtime.launch_enter_hook)
-        or is_recording()
+        # These two are slower to ask, and both come with a mode.
+        or (torch._C._is_torch_function_mode_enabled() and (is_recording() or is_traced()))
     )
 
 

@@ -95,8 +95,8 @@ class Schedule:
         dense: Tensor,
         sparse: Tensor,
         labels: Tensor,
-        table_rate: float | None,
-        weight_rate: float | None = None,
+        table_rate: float | Tensor | None,
+        weight_rate: float | Tensor | None = None,
     ) -> Tensor:
         """Set the MLPs' `.grad`, and return the loss, which the next run overwrites.
 
@@ -157,7 +157,7 @@ def _backward(
     inputs: list[Tensor],
     grad: Tensor,
     grads: dict[Tensor, Tensor],
-    rate: float | None,
+    rate: float | Tensor | None,
     to_input: bool,
 ) -> Tensor:
     """`grad` has been through the last layer's ReLU already. `inputs` is emptied, to free memory early."""
@@ -165,7 +165,11 @@ def _backward(
         layer, x = layers[place], inputs.pop()
         if rate is None:
             mlp_step.weight_gradient_(grads[layer.source.weight], grad, x)
-        else:  # The rest of the pass reads the layer's copy, which is still the old weight.
+        elif isinstance(
+            rate, Tensor
+        ):  # The rest of the pass reads the layer's copy, which is still the old weight.
+            mlp_step.weight_gradient_(layer.source.weight, grad, x, factor=-1.0, rate=rate)
+        else:
             mlp_step.weight_gradient_(layer.source.weight, grad, x, factor=-rate)
         weight = layer.weight[:, : x.shape[1]]
         if place:

@@ -1,8 +1,8 @@
-"""loss = sum(weight * miss^gamma * binary_cross_entropy(logits, one_hot(labels))) / num_positives
+"""loss = sum(weight * p_wrong^gamma * binary_cross_entropy(logits, one_hot(labels))) / num_positives
 
-`logits` is [..., classes] and `labels` is [...]. `miss` is the probability of the wrong answer, and `weight` is alpha
-for a row's own class and 1 - alpha for the others. Label -1 is background, for which every class is wrong. Label -2 is
-ignored, and so are the columns from `num_classes` on.
+`logits` is [..., classes] and `labels` is [...]. `p_wrong`, the paper's 1 - pₜ, is the probability of the wrong answer.
+`weight` is alpha for a row's own class and 1 - alpha for the others. Label -1 is background, for which every class is
+wrong. Label -2 is ignored, and so are the columns from `num_classes` on.
 
 Counted in tensors the size of `logits`, eager PyTorch's two passes move over 50. Ours read 1 and write 1: the forward
 pass writes the gradient too, on the guess that the loss will be sent a 1. The backward pass tests that guess on the
@@ -45,8 +45,8 @@ def sigmoid_focal_loss_reference(
     if label_smoothing:
         target = (1 - label_smoothing) * target + label_smoothing / 2
     p = logits.sigmoid()
-    miss = p * (1 - target) + (1 - p) * target
-    loss = miss**gamma * F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    p_wrong = p * (1 - target) + (1 - p) * target
+    loss = p_wrong**gamma * F.binary_cross_entropy_with_logits(logits, target, reduction="none")
     if alpha >= 0:
         loss = loss * (alpha * target + (1 - alpha) * (1 - target))
     total = loss.masked_fill(labels == -2, 0.0).sum(dtype=torch.promote_types(loss.dtype, torch.float32))
@@ -83,19 +83,19 @@ def focal_terms(
 
     if blur is None:
         entropy = (0.5 + 0.5 * sign) * x - tl.minimum(x, 0.0) + log_term
-        miss, error, log_miss_slope = wrong, wrong, right
-        log2_miss = 1.4426950408889634 * (tl.minimum(wrong_logit, 0.0) - log_term)
+        p_wrong, error, log_p_wrong_slope = wrong, wrong, right
+        log2_p_wrong = 1.4426950408889634 * (tl.minimum(wrong_logit, 0.0) - log_term)
     else:
         entropy = tl.where(sign < 0, blur, 1 - blur) * x - tl.minimum(x, 0.0) + log_term
-        miss, error = blur + (1 - 2 * blur) * wrong, wrong - blur
-        log_miss_slope, log2_miss = (1 - 2 * blur) * wrong * right / miss, tl.log2(miss)
+        p_wrong, error = blur + (1 - 2 * blur) * wrong, wrong - blur
+        log_p_wrong_slope, log2_p_wrong = (1 - 2 * blur) * wrong * right / p_wrong, tl.log2(p_wrong)
 
     if gamma is None:  # It stands for 0, which times an infinite logarithm would be NaN.
         focus, slope = 1.0, error
     else:
-        # The slope is in terms of log(miss), since miss^(gamma - 1) is infinite at 0 for a gamma below 1.
-        focus = miss * miss if SQUARE else tl.exp2(gamma * log2_miss)
-        slope = error + gamma * log_miss_slope * entropy
+        # The slope is in terms of log(p_wrong), since p_wrong^(gamma - 1) is infinite at 0 for a gamma below 1.
+        focus = p_wrong * p_wrong if SQUARE else tl.exp2(gamma * log2_p_wrong)
+        slope = error + gamma * log_p_wrong_slope * entropy
     return focus * entropy, focus * slope
 
 
@@ -148,14 +148,14 @@ def focal_loss_kernel(
 
     program, programs, size = tl.program_id(0), tl.num_programs(0), tl.cast(rows, tl.int64) * COLS
     whole_tiles, by_run = size // (RUNS * WIDTH), tl.zeros([RUNS], tl.float32)
-    for tile in range(program, whole_tiles, programs):  # With no mask, the loads are wide at any size.
+    for tile in range(program, whole_tiles, programs):  # With no mask, the loads are vectorised at any size.
         by_run += focal_tile(
             logits_ptr, grad_ptr, labels_ptr, tl.cast(tile, tl.int64) * (RUNS * WIDTH), rows, classes, scale, gamma,
             blur, on_label, on_others, COLS, RUNS, WIDTH, SQUARE, True,
         )  # fmt: skip
     total = tl.sum(by_run.to(tl.float64))
     if program == programs - 1:
-        # What is left needs narrow loads, with an address each. In one piece, those would claim the registers.
+        # What is left needs scalar loads, with an address each. In one piece, those would claim the registers.
         for start in range(whole_tiles * (RUNS * WIDTH), size, RUNS // 8 * WIDTH):
             piece = focal_tile(
                 logits_ptr, grad_ptr, labels_ptr, tl.cast(start, tl.int64), rows, classes, scale, gamma, blur,

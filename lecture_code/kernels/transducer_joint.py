@@ -105,17 +105,17 @@ def zero_spare_rows_kernel(
 
 @triton.jit
 def transducer_joint_backward_kernel(
-    grad_f_ptr: tl.tensor, shares_ptr: tl.tensor, grad_out_ptr: tl.tensor, stride: tl.tensor, f_ptr: tl.tensor,
+    grad_f_ptr: tl.tensor, partials_ptr: tl.tensor, grad_out_ptr: tl.tensor, stride: tl.tensor, f_ptr: tl.tensor,
     g_ptr: tl.tensor, spans_ptr: tl.tensor, most_frames: tl.tensor, most_width: tl.tensor, cols: tl.tensor,
     dropout: tl.tuple, gain: tl.tensor,
     RELU: tl.constexpr, PACKED: tl.constexpr, BLOCK_FRAMES: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The same walk. It finishes its frames' gradients, and leaves their share of each gradient of `g`."""
+    """The same walk. It finishes its frames' gradients, and leaves their partial sum of each gradient of `g`."""
     sequence, block, t, col = joint_tile(most_frames, cols, BLOCK_FRAMES, BLOCK_COLS)
     start, frames, width = load_span(spans_ptr, sequence)
     frame, inside = sequence * most_frames + t, (t < frames) & (col < cols)
     row = start + t.to(tl.int64) * width if PACKED else frame * most_width
-    first_share = (sequence * tl.cdiv(most_frames, BLOCK_FRAMES) + block) * most_width
+    first_partial = (sequence * tl.cdiv(most_frames, BLOCK_FRAMES) + block) * most_width
     f = tl.load(f_ptr + frame * cols + col, inside).to(tl.float32)
     # Hundreds of terms, added one by one, lose a few bits. A float32 result has none to spare.
     grad_f = tl.zeros(f.shape, tl.float64 if grad_f_ptr.dtype.element_ty == tl.float32 else tl.float32)
@@ -127,23 +127,25 @@ def transducer_joint_backward_kernel(
         if dropout is not None:
             grad = tl.where(is_kept(dropout, frame * most_width + u, col), grad, 0.0)
         grad_f += grad
-        tl.store(shares_ptr + (first_share + u) * cols + col, tl.sum(grad, 0, keep_dims=True), col < cols)
+        tl.store(partials_ptr + (first_partial + u) * cols + col, tl.sum(grad, 0, keep_dims=True), col < cols)
     tl.store(grad_f_ptr + frame * cols + col, gain * grad_f, (t < most_frames) & (col < cols))
 
 
 @triton.jit
-def add_shares_kernel(
-    grad_g_ptr: tl.tensor, shares_ptr: tl.tensor, spans_ptr: tl.tensor, blocks: tl.tensor, most_width: tl.tensor,
-    cols: tl.tensor, gain: tl.tensor, SHARE_FRAMES: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_COLS: tl.constexpr,
+def add_ragged_partials_kernel(
+    grad_g_ptr: tl.tensor, partials_ptr: tl.tensor, spans_ptr: tl.tensor, blocks: tl.tensor, most_width: tl.tensor,
+    cols: tl.tensor, gain: tl.tensor, PARTIAL_FRAMES: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """As `add_partials`, but a sequence has only as many as its own frames need, and the rest were never written."""
     sequence, _, u, col = joint_tile(most_width, cols, BLOCK_WIDTH, BLOCK_COLS)
     _start, frames, width = load_span(spans_ptr, sequence)
     grad_g = tl.zeros(
         [BLOCK_WIDTH, BLOCK_COLS], tl.float64 if grad_g_ptr.dtype.element_ty == tl.float32 else tl.float32
     )
-    for block in range(tl.cdiv(frames, SHARE_FRAMES)):
-        share = (sequence * blocks + block) * most_width + u
-        grad_g += tl.load(shares_ptr + share * cols + col, (u < width) & (col < cols), other=0.0)
+    for block in range(tl.cdiv(frames, PARTIAL_FRAMES)):
+        partial = (sequence * blocks + block) * most_width + u
+        grad_g += tl.load(partials_ptr + partial * cols + col, (u < width) & (col < cols), other=0.0)
     tl.store(
         grad_g_ptr + (sequence * most_width + u) * cols + col, gain * grad_g, (u < most_width) & (col < cols)
     )
@@ -210,16 +212,16 @@ def _backward(
     (grad_f, grad_g), grad_out, gain = _backward_outputs(f, g), as_rows(grad_out), dropout_gain(dropout_p)
     programs, block_frames, block_cols, warps = _joint_grid(f, JOINT_BACKWARD_TILE)
     blocks = cdiv(frames, block_frames)
-    shares = f.new_empty((sequences, blocks, width, cols), dtype=torch.float32)
+    partials = f.new_empty((sequences, blocks, width, cols), dtype=torch.float32)
     launch(
-        transducer_joint_backward_kernel, programs, grad_f, shares, grad_out, grad_out.stride(0), f.contiguous(),
+        transducer_joint_backward_kernel, programs, grad_f, partials, grad_out, grad_out.stride(0), f.contiguous(),
         g.contiguous(), spans, frames, width, cols, as_dropout(seed, dropout_p), gain, RELU=relu, PACKED=packed,
         BLOCK_FRAMES=block_frames, BLOCK_COLS=block_cols, num_warps=warps,
     )  # fmt: skip
     programs, block_width, block_cols, warps = _joint_grid(g, (4, 256, 4))
     launch(
-        add_shares_kernel, programs, grad_g, shares, spans, blocks, width, cols, gain,
-        SHARE_FRAMES=block_frames, BLOCK_WIDTH=block_width, BLOCK_COLS=block_cols, num_warps=warps,
+        add_ragged_partials_kernel, programs, grad_g, partials, spans, blocks, width, cols, gain,
+        PARTIAL_FRAMES=block_frames, BLOCK_WIDTH=block_width, BLOCK_COLS=block_cols, num_warps=warps,
     )  # fmt: skip
     return grad_f, grad_g
 

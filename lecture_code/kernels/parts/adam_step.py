@@ -64,10 +64,12 @@ def find_chunk(table_ptr: tl.tensor, tensors: tl.tensor, CHUNK: tl.constexpr) ->
 
 @triton.jit
 def chunk_pointers(
-    word_ptr: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr, WIDE: tl.constexpr
+    word_ptr: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
     ptr = tl.load(word_ptr).to(tl.pointer_type(DTYPE)) + start
-    if WIDE:  # Triton learns a tensor's alignment at the launch. Of an address in a table it has to be told.
+    if (
+        ALIGNED
+    ):  # Triton learns a tensor's alignment at the launch. Of an address in a table it has to be told.
         ptr = tl.multiple_of(ptr, 16)
     return ptr + tl.arange(0, CHUNK)
 
@@ -134,22 +136,22 @@ def factors_kernel(
 def adam_chunk(
     row_ptr: tl.tensor, factors_ptr: tl.tensor, start: tl.tensor, left: tl.tensor, PARAM: tl.constexpr,
     GRAD: tl.constexpr, COPY: tl.constexpr, AMSGRAD: tl.constexpr, UNDO: tl.constexpr, CHUNK: tl.constexpr,
-    WIDE: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:  # fmt: skip
     step, unscale = tl.load(factors_ptr), tl.load(factors_ptr + 1)
     l2, shrink = tl.load(factors_ptr + 2), tl.load(factors_ptr + 3)
     rate1, beta2, rate2 = tl.load(factors_ptr + 4), tl.load(factors_ptr + 5), tl.load(factors_ptr + 6)
     step_size, correction, eps = tl.load(factors_ptr + 7), tl.load(factors_ptr + 8), tl.load(factors_ptr + 9)
 
-    mask = None if WIDE else tl.arange(0, CHUNK) < left
-    param_ptr = chunk_pointers(row_ptr + 3, start, PARAM, CHUNK, WIDE)
-    m_ptr = chunk_pointers(row_ptr + 4, start, PARAM, CHUNK, WIDE)
-    v_ptr = chunk_pointers(row_ptr + 5, start, PARAM, CHUNK, WIDE)
-    grad = unscale * tl.load(chunk_pointers(row_ptr + 8, start, GRAD, CHUNK, WIDE), mask).to(tl.float32)
+    mask = None if ALIGNED else tl.arange(0, CHUNK) < left
+    param_ptr = chunk_pointers(row_ptr + 3, start, PARAM, CHUNK, ALIGNED)
+    m_ptr = chunk_pointers(row_ptr + 4, start, PARAM, CHUNK, ALIGNED)
+    v_ptr = chunk_pointers(row_ptr + 5, start, PARAM, CHUNK, ALIGNED)
+    grad = unscale * tl.load(chunk_pointers(row_ptr + 8, start, GRAD, CHUNK, ALIGNED), mask).to(tl.float32)
     param = tl.load(param_ptr, mask).to(tl.float32)
     m, v = tl.load(m_ptr, mask).to(tl.float32), tl.load(v_ptr, mask).to(tl.float32)
     if COPY is not None:
-        copy_ptr = chunk_pointers(row_ptr + 7, start, COPY, CHUNK, WIDE)
+        copy_ptr = chunk_pointers(row_ptr + 7, start, COPY, CHUNK, ALIGNED)
         if (tl.load(row_ptr + 15) & 4) != 0:  # If someone has loaded or clamped the copy, their value stands.
             copy = tl.load(copy_ptr, mask).to(tl.float32)
             param = tl.where(param.to(COPY).to(tl.float32) == copy, param, copy)
@@ -169,7 +171,7 @@ def adam_chunk(
         v = beta2 * v + rate2 * grad * grad
         spread = v
         if AMSGRAD:
-            max_ptr = chunk_pointers(row_ptr + 6, start, PARAM, CHUNK, WIDE)
+            max_ptr = chunk_pointers(row_ptr + 6, start, PARAM, CHUNK, ALIGNED)
             spread = tl.maximum(v, tl.load(max_ptr, mask).to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
             tl.store(max_ptr, spread, mask)
         param = shrink * param - step_size * tl.div_rn(m, tl.div_rn(tl.sqrt_rn(spread), correction) + eps)
@@ -195,7 +197,7 @@ def adam_kernel(
             bits |= tl.load(row_ptr + word)
         if (left >= CHUNK) & (bits % 16 == 0):
             adam_chunk(row_ptr, factors_ptr, start, left, PARAM, GRAD, COPY, AMSGRAD, UNDO, CHUNK, True)
-        else:  # Narrow loads need an address each. In one piece, they would claim most of the registers.
+        else:  # Misaligned loads need an address each. In one piece, they would claim most of the registers.
             for done in range(0, tl.minimum(left, CHUNK).to(tl.int32), CHUNK // 8):
                 adam_chunk(
                     row_ptr, factors_ptr, start + done, left - done, PARAM, GRAD, COPY, AMSGRAD, UNDO, CHUNK // 8, False

@@ -127,14 +127,14 @@ def planned(function: Callable[Params, Result]) -> Callable[Params, Result]:
     What it does must follow from `_layout`: so not from values, nor from whether two tensors share memory.
     """
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         if (layout := _layout(values)) is None:
             return function(*args, **kwargs)
-        plans, key = _thread.__dict__, (function, *kwargs, *layout)
+        plans: dict[Any, Any] = _thread.__dict__
+        key = (function, *kwargs, *layout)
         plan = plans.get(key, 0)  # Or, until there is one, the count of calls.
         if type(plan) is not int:
             return plan(*values, current_stream(layout[-1]))
@@ -152,7 +152,7 @@ def planned(function: Callable[Params, Result]) -> Callable[Params, Result]:
 
     # `torch.compile` counts recompilations by code object, and gives up after eight.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return functools.wraps(function)(call)
 
 
 def forget_plans() -> None:

@@ -37,7 +37,8 @@ _OPERATORS = {
 }  # fmt: skip
 _LITERALS = frozenset({type(None), bool, int})
 
-_empty = torch._C._dynamo.guards._empty_strided_cuda  # Inductor's own: half the host time of `torch.empty`.
+_C: Any = torch._C  # Its stubs lack some names.
+_empty = _C._dynamo.guards._empty_strided_cuda  # Inductor's own: half the host time of `torch.empty`.
 _recording = threading.local()
 
 
@@ -127,9 +128,7 @@ class _Recorder(TorchFunctionMode):
         elif name in _ALLOCATIONS:
             call = f"empty({tuple(result.shape)}, {result.stride()}, {self._write(result.dtype)})"
             self._add_step(call, [self._name(result)])
-        elif (
-            not writes and source is not None and all(torch._C._is_alias_of(source, each) for each in results)
-        ):
+        elif not writes and source is not None and all(_C._is_alias_of(source, each) for each in results):
             if result is not source:
                 self._add_step(
                     self._call(function, args, kwargs), [self._name(each, source) for each in results]

@@ -23,7 +23,7 @@ FIXES_FOR = {
     "fma": r"\bfma\b",
     "maximum": r"\bm(ax|in)imum\b",
     "bfloat16_dot": r"\bdot\(",
-    "bfloat16_sum": r"\b(sum|softmax)\(",
+    "sum": r"\b(sum|softmax)\(",
 }
 
 

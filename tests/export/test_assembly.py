@@ -42,7 +42,11 @@ def test_it_defines_all_that_it_uses_and_borrows_nothing_else(name):
         table = symtable.symtable(source, name, "exec")
         defined = {s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported()}
         used = globals_used(table) | {s.get_name() for s in table.get_symbols() if s.is_referenced()}
-        assert used <= defined | {*dir(builtins)} and not re.search("(from|import) lecture_code", source)
+        assert used - defined <= {
+            *dir(builtins),
+            "__class__",
+        }  # The table adds that wherever `super` is named.
+        assert not re.search("(from|import) lecture_code", source)
         own = {defined for statement in names.renamed_statements(module) for defined in statement.defines}
         unused = {n for n in defined - used - own if not re.search(rf'"[^"\n]*\b{n}\b[^"\n]*"', source)}
         tuples = "\n".join(re.findall(r"^\w+, .* = ", source, flags=re.MULTILINE))

@@ -153,12 +153,18 @@ def _interpreter_fix_bfloat16_dot(interpreter: Any, builder: Any) -> Patches:
     yield builder, "create_dot", lambda a, b, *rest: dot(_widen_bfloat16(a), _widen_bfloat16(b), *rest)
 
 
-def _interpreter_fix_bfloat16_sum(interpreter: Any, builder: Any) -> Patches:
+def _interpreter_fix_sum(interpreter: Any, builder: Any) -> Patches:
+    """A GPU adds as a tree. NumPy does so only along an axis that is contiguous, and is otherwise less accurate."""
+    import numpy as np
+
     total = interpreter.ReduceOps.sum
 
-    def sum_widened(reduction: Any, x: Any) -> Any:
-        if x.dtype != tl.bfloat16:
-            return total(reduction, x)
-        return total(reduction, x.to(tl.float32)).to(x.dtype)
+    def tree_sum(reduction: Any, x: Any) -> Any:
+        if x.dtype == tl.bfloat16:
+            return tree_sum(reduction, x.to(tl.float32)).to(x.dtype)
+        if (axis := reduction.axis) is not None:
+            data = np.moveaxis(np.ascontiguousarray(np.moveaxis(x.handle.data, axis, -1)), -1, axis)
+            x = tl.tensor(interpreter.TensorHandle(data, x.handle.dtype), x.type)
+        return total(reduction, x)
 
-    yield interpreter.ReduceOps, "sum", sum_widened
+    yield interpreter.ReduceOps, "sum", tree_sum

@@ -15,7 +15,8 @@ from torch.nn.attention.bias import causal_lower_right
 
 from lecture_code import kernels, lab
 from lecture_code.kernels import support
-from lecture_code.kernels.parts import attention_tiles, tiling
+from lecture_code.kernels.parts import dispatch, tiling, tiling_attention, tma_attention
+from lecture_code.kernels.parts.attention_tiles import piece_widths
 from lecture_code.lab.accuracy import assert_matches
 from lecture_code.lab.internals import compile_triton
 from tests.cards import assume_card
@@ -29,7 +30,8 @@ causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["full", "c
 
 @pytest.fixture(autouse=True)
 def gpu_tiles(monkeypatch):
-    assume_card(monkeypatch)
+    """With so few SMs, the keys are split only where a test asks for it."""
+    assume_card(monkeypatch, sms=1)
 
 
 def dense(function=kernels.attention, reference=kernels.attention_reference, **options):
@@ -83,9 +85,18 @@ def test_any_lengths(queries, cached, causal, device):
     check_gradients(dense(causal=causal), draw((1, 1), *lengths, 16, device))
 
 
-@pytest.mark.parametrize("size", [1, 3, 17, 80, 128, 129, 256])
-def test_head_sizes(size, device):
-    check_gradients(dense(causal=True), draw((1, 1), 40, 70, size, device, torch.bfloat16))
+@pytest.mark.parametrize("head_dim", [1, 3, 17, 40, 80, 96, 104, 128, 129, 160, 192, 256])
+@pytest.mark.parametrize("queries", [5, 40, 70])
+def test_head_dimensions(head_dim, queries, device):
+    check_gradients(dense(causal=True), draw((1, 1), queries, 80, head_dim, device, torch.bfloat16))
+
+
+@given(head_dim=st.integers(1, 256))
+def test_two_pieces_cover_a_head_with_less_padding_than_one(head_dim):
+    first, second = piece_widths(head_dim)
+    assert {first, second} <= {0, 16, 32, 64, 128, 256} and (second > 0) == (first < head_dim)
+    sums = [a + b for a in (16, 32, 64, 128, 256) for b in (0, 16, 32, 64, 128)]
+    assert first + second == min(width for width in sums if width >= head_dim)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +111,7 @@ def test_one_key_gives_no_gradient_to_the_scores(device):
 
 
 def test_heads_that_run_in_groups(device, monkeypatch):
-    monkeypatch.setattr(attention_tiles, "CACHED_BYTES", 4 * 2 * 130 * 16 * 2)  # Groups of 4 and 2.
+    monkeypatch.setattr(tiling_attention, "CACHED_BYTES", 4 * 2 * 130 * 16 * 2)  # Groups of 4 and 2.
     check_gradients(dense(causal=True), draw((2, 3), 130, 130, 16, device))
 
 
@@ -118,8 +129,7 @@ def test_the_copy_engine_reads_ragged_views_of_a_cache(offset, device, monkeypat
     for name, x in tensors.items():
         padded = F.pad(x.transpose(1, 2), (offset, 8 - offset, 0, 0, 0, 9), value=torch.nan)
         tensors[name] = padded[:, :-9, :, offset : offset + 128].transpose(1, 2)
-    module = sys.modules[kernels.attention.__module__]
-    with mock.patch.object(module, "describe_heads", wraps=module.describe_heads) as describe:
+    with mock.patch.object(tma_attention, "describe_heads", wraps=tma_attention.describe_heads) as describe:
         for causal in False, True:
             check_gradients(dense(causal=causal), tensors)
     assert describe.called == (offset == 0 and tiling.card_of(tensors["q"]).is_hopper)
@@ -127,12 +137,73 @@ def test_the_copy_engine_reads_ragged_views_of_a_cache(offset, device, monkeypat
 
 def test_limits_are_refused():
     x = torch.zeros(1, 1, 1, 1)
-    with pytest.raises(ValueError, match="q must have a head size of at most 256, got 257"):
+    with pytest.raises(ValueError, match="q must have a head dimension of at most 256, got 257"):
         kernels.attention(*[x.expand(1, 1, 2, 257)] * 3)
     with pytest.raises(ValueError, match="k must have at most 1,073,741,824 tokens"):
         kernels.attention(x, *[x.expand(1, 1, 2**30 + 1, 1)] * 2)
     with pytest.raises(ValueError, match="got 1 keys and 2 queries"):
         kernels.attention(x.expand(1, 1, 2, 1), x, x, causal=True)
+
+
+# ---- Split keys ----
+
+
+def launches_of(function, *args, **kwargs):
+    """The (kernel, grid, *arguments) and constants of each launch, with none of them run."""
+    with mock.patch.object(support, "interpret") as launches:
+        function(*args, **kwargs)
+    return launches.call_args_list
+
+
+def kernel_names(tensors, **options):
+    on_cpu = {name: x.detach().cpu() for name, x in tensors.items()}
+    return [args[0].__name__ for args, _ in launches_of(train_once, **on_cpu, **options)]
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("queries", "backward"),
+    [(1, "few_queries_backward_kernel"), (13, "few_queries_backward_kernel"), (70, "split_queries_kernel")],
+)
+def test_a_long_cache_is_split_among_programs(queries, backward, dtype, device, monkeypatch):
+    """The last split has so few keys that the first queries see none of them."""
+    assume_card(monkeypatch, sms=12)
+    tensors = draw((2, 1) if queries < 70 else (1, 2), queries, 1030, 40, device, dtype)
+    expected = ["split_attention_kernel", "merge_splits_kernel", backward, "add_partials_kernel"]
+    assert kernel_names(tensors, causal=True)[:4] == expected
+    check_gradients(dense(causal=True), tensors)
+
+
+@settings(max_examples=6)
+@given(queries=st.integers(1, 80), cached=st.integers(0, 200), causal=st.booleans(), splits=st.integers(2, 9))
+def test_any_split(queries, cached, causal, splits, device):
+    with mock.patch.object(tiling_attention, "key_splits", lambda *_: splits):
+        dispatch.forget_plans()
+        check_gradients(dense(causal=causal), draw((2, 2), queries, queries + cached, 16, device))
+
+
+def test_splits_of_minus_infinity_and_of_nan(device, monkeypatch):
+    assume_card(monkeypatch, sms=12)
+    q, k, v = draw((4, 1), 16, 1100, 16, device).values()
+    k[0, :, :900, 0] = k[1, :, :, 0] = -torch.inf
+    k[2, :, 700, 0] = v[3, :, 700, 0] = torch.nan
+    assert_matches(kernels.attention, kernels.attention_reference, q.abs() + 1, k, v)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+def test_a_growing_cache_needs_few_kernels(arch, monkeypatch):
+    monkeypatch.setattr(tiling, "ASSUMED_CARD", CARDS[arch])
+    q, cache = torch.empty(1, 2, 1, 64).half(), torch.empty(1, 2, 70_000, 64).half()
+    variants = set()
+    for keys in (*range(1, 300), *range(300, 70_000, 331)):
+        for (kernel, _grid, *args), constants in launches_of(kernels.attention, q, *[cache[:, :, :keys]] * 2):
+            sizes = [
+                (arg == 1, arg % 16 == 0)
+                for param, arg in zip(kernel.params, args, strict=False)
+                if type(arg) is int and not param.do_not_specialize
+            ]
+            variants.add((kernel.__name__, *sizes, *constants.items()))
+    assert 3 <= len(variants) <= 8
 
 
 # ---- Range ----
@@ -194,8 +265,9 @@ def test_memory_is_linear_in_the_length(monkeypatch):
 
 
 def test_masked_blocks_are_skipped(monkeypatch):
-    for tiles in attention_tiles.ROOMY_TILES.values():
-        monkeypatch.setitem(tiles, 64, (32, 32, 4, 1))
+    monkeypatch.setattr(
+        tiling_attention, "attention_step", lambda *_: tiling_attention.AttentionStep(32, 32, 4, 1)
+    )
     tensors = draw((1, 1), 128, 128, 16, "cpu")
     full, causal = (
         [launch.flops for launch in lab.watch(train_once, **tensors, causal=causal).launches if launch.flops]
@@ -277,6 +349,14 @@ def test_the_backward_pass_rebuilds_the_mask(dtype, device):
     check_gradients(op, draw((1, 2), 135, 140, 16, device, dtype))
 
 
+@pytest.mark.parametrize("queries", [5, 70])
+def test_splits_share_one_mask(queries, device, monkeypatch):
+    mask = seeded(kept_weights)(leading=(1, 2), queries=queries, keys=200, p=0.3, device=device)
+    monkeypatch.setattr(tiling_attention, "key_splits", lambda *_: 3)
+    op = dense(seeded(kernels.attention), partial(dropped_reference, mask=mask), causal=True, dropout_p=0.3)
+    check_gradients(op, draw((1, 2), queries, 200, 16, device))
+
+
 def test_packed_sequences_each_have_their_own_rows_of_the_mask(device):
     torch.manual_seed(7)
     masks = kept_weights((1, 2), 70, 40, 0.3, device)[0].split([30, 40], dim=1)
@@ -354,7 +434,7 @@ def test_bad_lengths_are_refused_and_could_do_no_harm(ends):
 
     with mock.patch.object(module, "_check_lengths"):  # `watch` raises at an access outside a tensor.
         names = [launch.name for launch in lab.watch(train, qkv, torch.tensor(ends)).launches]
-    assert "attention_keys_kernel" in names
+    assert "packed_keys_kernel" in names
 
 
 @pytest.mark.gpu
@@ -399,10 +479,33 @@ def test_compiles_and_fits(arch, size, dtype, monkeypatch):
         assert compile_triton(kernel, arch, *args, **options).metadata.shared <= limit, kernel
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        ("sm_75", torch.float32),
+        ("sm_80", torch.float32),
+        ("sm_89", torch.bfloat16),
+        ("sm_90", torch.bfloat16),
+        ("gfx942", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_decoding_compiles_and_fits(arch, dtype, monkeypatch):
+    monkeypatch.setattr(tiling, "ASSUMED_CARD", CARDS[arch])
+    launches = launches_of(train_once, **draw((1, 1), 16, 2048, 256, "cpu", dtype), causal=True)
+    assert len(launches) == 4
+    for (kernel, _grid, *args), options in launches:
+        assert compile_triton(kernel, arch, *args, **options).metadata.shared <= CARDS[arch].shared_bytes, (
+            kernel
+        )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [2**10, 2**13, 2**15])
-def test_huge_scores_pick_one_key_in_both_passes(size, dtype, device):
+@pytest.mark.parametrize("splits", [1, 2])
+def test_huge_scores_pick_one_key_in_both_passes(splits, size, dtype, device, monkeypatch):
     """The scores reach 10⁶ to 10⁹. Small whole numbers times a power of two keep them exact in every dtype."""
+    monkeypatch.setattr(tiling_attention, "key_splits", lambda *_: splits)
     q, k = ((size * torch.randint(-15, 16, (2, 70, 48), device=device) / 8).to(dtype) for _ in range(2))
     v, grad_out = torch.randn(2, 2, 70, 48, device=device).to(dtype)
     scores = q.double() @ k.double().mT

@@ -1,198 +1,145 @@
-"""Attention's bookkeeping: which rows of which head a program works on, where they lie, and the tiles' sizes."""
+"""Attention's bookkeeping: which rows of which head a program works on, and where they lie.
 
+A side of a Triton tensor is a power of two. So a tile of rows is a tuple of pieces that lie side by side: a head
+dimension of 64 is one piece, and 80 is 64 + 16, which padding would make 128.
+"""
+
+import math
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.support import cdiv, next_power_of_2
-
-CACHED_BYTES = 2**23  # The heads that run together read about this much, over and over, from the L2 cache.
+from lecture_code.kernels.parts.dropout import as_dropout, dropout_gain
+from lecture_code.kernels.parts.tiling_attention import AttentionTiling
+from lecture_code.kernels.support import launch
 
 
 class Heads(NamedTuple):
-    """A [batch, heads, rows, size] tensor as a kernel sees it. Any strides will do, so a view costs nothing."""
+    """A [batch, heads, rows, head_dim] tensor as a kernel sees it. Any strides will do, so a view costs nothing.
+
+    Triton vectorises a load if it knows the strides to be multiples of 16. In bytes, a row of 40 halves is one too.
+    """
 
     ptr: Any
-    batch_stride: Any
-    head_stride: Any
-    row_stride: Any
+    batch_bytes: Any
+    head_bytes: Any
+    row_bytes: Any
     col_stride: Any
 
 
-def as_heads(tensor: Tensor) -> Heads:
-    return Heads._make((tensor, *tensor.stride()))
+def as_heads(x: Tensor) -> Heads:
+    batch, head, row, col = x.stride()
+    return Heads(x, batch * x.itemsize, head * x.itemsize, row * x.itemsize, col)
 
 
-class Schedule(NamedTuple):
-    """The work to share out. Packed sequences count as a batch of one, with all their tokens as its rows."""
+def empty_heads(like: Tensor) -> Tensor:
+    """It lies in memory as [batch, rows, heads, head_dim], which is how the projections around attention want it."""
+    heads, rows, head_dim = like.shape[1:]
+    return like.new_empty_strided(like.shape, (rows * heads * head_dim, head_dim, heads * head_dim, 1))
 
-    batch: Any
-    heads: Any
-    queries: Any
-    keys: Any
-    packed: Any  # How many sequences are packed.
-    together: Any  # How many heads run side by side.
+
+def softmax_scale(head_dim: int) -> float:
+    return math.log2(math.e) / max(head_dim, 1) ** 0.5  # The hardware has only 2ˣ, and eˣ = 2^(x log₂e).
+
+
+class Problem(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    seed: Tensor | None
+    dropout_p: float
+    causal: bool
+
+
+def launch_attention(kernel: Any, tiling: AttentionTiling, problem: Problem, *own: Any) -> None:
+    """Every attention kernel takes arguments of its own, where a tensor of heads goes as `Heads`, and then these.
+
+    It lists the sizes in `do_not_specialize`, or Triton would compile anew when one is 1 or a multiple of 16.
+    """
+    q, k, _, seed, dropout_p, causal = problem
+    batch, heads, queries, head_dim = q.shape
+    launch(
+        kernel, batch * heads * tiling.blocks * tiling.splits if head_dim else 0,
+        *(as_heads(x) if isinstance(x, Tensor) and x.ndim == 4 else x for x in own),
+        heads, tiling.together, queries, k.shape[2],
+        softmax_scale(head_dim), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
+        CAUSAL=causal, HEAD_DIM=head_dim, BLOCK_M=tiling.block_m, BLOCK_N=tiling.block_n,
+        FLOAT64=tiling.float64, **tiling.options,
+    )  # fmt: skip
 
 
 @triton.jit
 def find_block(
-    work: tl.tuple, starts_ptr: tl.tensor, BLOCK: tl.constexpr, LAST_FIRST: tl.constexpr
+    heads: tl.tensor, blocks: tl.tensor, together: tl.tensor, LAST_FIRST: tl.constexpr
 ) -> tl.tensor:
-    """Where this program's sequence lies, the first row of its block there, and the sequence's queries and keys.
+    """This program's head, as a number and as a place (batch, head, first row), and which of its blocks it takes.
 
     Under a causal mask the blocks' work differs. The longest start first, so that short ones fill the gaps at the end.
+    Only so many heads run `together`, so that what their programs all read stays in the L2 cache.
     """
-    all_heads = work.batch * work.heads
-    blocks = tl.num_programs(0) // all_heads
-    group, turn = tl.program_id(0) // (work.together * blocks), tl.program_id(0) % (work.together * blocks)
-    members = tl.minimum(all_heads - group * work.together, work.together)  # The last group may be smaller.
-    head, block = (group * work.together + turn % members).to(tl.int64), turn // members
-    if LAST_FIRST:
-        block = blocks - 1 - block
-    start, queries, keys = 0, work.queries, work.keys
-    if starts_ptr is not None:
-        block, start, queries = find_sequence(starts_ptr, work.packed, work.queries, block, BLOCK)
-        keys = queries
-    place = head // work.heads, head % work.heads, tl.cast(start, tl.int64)
-    return place, head * work.queries + start, block * BLOCK, queries, keys
+    group, turn = tl.program_id(0) // (together * blocks), tl.program_id(0) % (together * blocks)
+    members = tl.minimum(
+        tl.num_programs(0) // blocks - group * together, together
+    )  # The last may be smaller.
+    head, block = group * together + turn % members, turn // members
+    return head.to(tl.int64), (head // heads, head % heads, 0), blocks - 1 - block if LAST_FIRST else block
+
+
+@triton.constexpr_function
+def piece_widths(head_dim: int) -> tuple[int, int]:
+    """Powers of two that cover a head, and are at least the 16 that `tl.dot` wants. The second may be 0."""
+    whole = max(1 << (head_dim - 1).bit_length(), 16)
+    rest = max(1 << (head_dim - whole // 2 - 1).bit_length(), 16)
+    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
 
 
 @triton.jit
-def find_sequence(
-    starts_ptr: tl.tensor, sequences: tl.tensor, total: tl.tensor, block: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Which of its sequence's blocks this is, and that sequence's start and length.
-
-    The blocks of sequence s are numbered from `starts[s] // BLOCK + s`, which leaves room for a ragged last one.
-    So the grid's size follows from the shapes, and the host never has to read the lengths.
-    """
-    low, high = 0 * block, 0 * block + sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(starts_ptr + middle) // BLOCK + middle <= block
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    # Whatever the lengths say, no row outside the tensor is touched.
-    start = tl.minimum(tl.maximum(tl.load(starts_ptr + low), 0), total).to(tl.int32)
-    end = tl.minimum(tl.maximum(tl.load(starts_ptr + low + 1), start), total).to(tl.int32)
-    return tl.maximum(block - start // BLOCK - low, 0), start, end - start
-
-
-@triton.jit
-def head_pointers(
-    x: tl.tuple, place: tl.tuple, first: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> tl.tensor:
-    batch, head, start = place
-    row, col = tl.arange(0, ROWS).to(tl.int64)[:, None], tl.arange(0, COLS).to(tl.int64)[None, :]
-    corner = x.ptr + batch * x.batch_stride + head * x.head_stride + (start + first) * x.row_stride
-    return corner + (row * x.row_stride + col * x.col_stride)
-
-
-@triton.jit
-def load_block(
-    x: tl.tuple, place: tl.tuple, first: tl.tensor, length: tl.tensor,
-    ROWS: tl.constexpr, SIZE: tl.constexpr, COLS: tl.constexpr,
+def piece_pointers(
+    X: tl.tuple, place: tl.tuple, first: tl.tensor, length: tl.tensor,
+    ROWS: tl.constexpr, LEFT: tl.constexpr, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    BYTES: tl.constexpr = X.ptr.dtype.element_ty.primitive_bitwidth // 8
+    batch, head, top = place[0].to(tl.int64), place[1].to(tl.int64), tl.cast(place[2] + first, tl.int64)
+    corner = (
+        X.ptr
+        + batch * (X.batch_bytes // BYTES)
+        + head * (X.head_bytes // BYTES)
+        + top * (X.row_bytes // BYTES)
+    )
+    row, col = tl.arange(0, ROWS)[:, None], tl.arange(LEFT, LEFT + WIDTH)[None, :]
+    offsets = row.to(tl.int64) * (X.row_bytes // BYTES) + col.to(tl.int64) * X.col_stride
+    return corner + offsets, (row < length - first) & (col < HEAD_DIM)
+
+
+@triton.jit
+def load_rows(
+    X: tl.tuple,
+    place: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tuple:
     """ROWS rows of one head, from `first` on. What lies outside is 0, which adds nothing to a product."""
-    if isinstance(x, tl.tensor_descriptor):
-        tile = x.load([place[0].to(tl.int32), place[1].to(tl.int32), first, 0]).reshape(ROWS, COLS)
-    else:
-        inside = (tl.arange(0, ROWS)[:, None] < length - first) & (tl.arange(0, COLS)[None, :] < SIZE)
-        tile = tl.load(head_pointers(x, place, first, ROWS, COLS), inside, other=0.0)
+    WIDTH: tl.constexpr = piece_widths(HEAD_DIM)[0]
+    pointers, inside = piece_pointers(X, place, first, length, ROWS, 0, WIDTH, HEAD_DIM)
+    tile = (tl.load(pointers, inside, other=0.0),)
+    if WIDTH < HEAD_DIM:
+        pointers, inside = piece_pointers(
+            X, place, first, length, ROWS, WIDTH, piece_widths(HEAD_DIM)[1], HEAD_DIM
+        )
+        tile += (tl.load(pointers, inside, other=0.0),)
     return tile
 
 
 @triton.jit
-def store_block(
-    x: tl.tuple, place: tl.tuple, first: tl.tensor, length: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr
+def store_rows(
+    X: tl.tuple, place: tl.tuple, first: tl.tensor, length: tl.tensor, tile: tl.tuple, HEAD_DIM: tl.constexpr
 ) -> None:
-    if isinstance(x, tl.tensor_descriptor):
-        corner = [place[0].to(tl.int32), place[1].to(tl.int32), first, 0]
-        x.store(corner, tile.to(x.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
-    else:
-        row, col = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
-        pointers = head_pointers(x, place, first, tile.shape[0], tile.shape[1])
-        tl.store(pointers, tile, (row < length - first) & (col < SIZE))
-
-
-# (the rows that a program keeps, the rows that it streams past them in a step, warps, stages), by the head's size.
-ROOMY_TILES = {
-    "forward": {64: (64, 64, 4, 3), 128: (64, 64, 4, 3), 256: (128, 64, 8, 2)},
-    "queries": {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2)},
-    "keys": {64: (64, 32, 4, 3), 128: (64, 32, 4, 3), 256: (64, 32, 8, 2)},
-}
-MODEST_TILES = {64: (64, 64, 4, 2), 128: (64, 32, 4, 2), 256: (32, 16, 4, 2)}  # They fit in 99 KB.
-# These fit in 64 KB. They also serve float32, which has no tensor cores to feed.
-SMALL_TILES = {64: (32, 32, 4, 2), 128: (16, 16, 4, 2), 256: (8, 16, 4, 1)}
-
-
-def score_dtype(q: Tensor) -> torch.dtype:
-    """What a score and a softmax's logarithm are added up in. Their errors grow through the `exp`.
-
-    float32 gets float64 on the large cards, from the A100 on, whose tensor cores take it.
-    """
-    return torch.float64 if q.itemsize == 4 and card_of(q).shared_bytes >= 163 * 1024 else torch.float32
-
-
-class AttentionTiling(NamedTuple):
-    programs: int
-    work: Schedule
-    # Rows kept, rows streamed, the head's size, and that as a tile's width.
-    blocks: tuple[int, int, int, int]
-    options: dict[str, int]
-
-
-def attention_tiling(
-    kernel: str, q: Tensor, k: Tensor, starts: Tensor | None, dropout: bool
-) -> AttentionTiling:
-    """For the kernel "forward", or for the one that finds the gradient of the "queries" or of the "keys"."""
-    (batch, heads, queries, size), keys = q.shape, k.shape[2]
-    packed, cols = 0 if starts is None else len(starts) - 1, max(next_power_of_2(size), 16)
-    if card_of(q).interpreted:
-        kept, streamed, warps, stages = 512, 512, 4, 1
-    elif q.itemsize == 4 or (room := card_of(q).shared_bytes) < 99 * 1024:
-        kept, streamed, warps, stages = SMALL_TILES[max(cols, 64)]
-    else:
-        tiles = ROOMY_TILES[kernel] if room >= 227 * 1024 else MODEST_TILES
-        kept, streamed, warps, stages = tiles[max(cols, 64)]
-
-    rows, others = (keys, queries) if kernel == "keys" else (queries, keys)
-    if (enough := max(next_power_of_2(rows // max(packed, 1)), 16)) < kept:  # Such as a step of decoding.
-        kept, warps = enough, 4
-    if card_of(q).interpreted:
-        streamed = min(streamed, max(next_power_of_2(others), 16))
-    blocks = rows // kept + packed if packed else cdiv(rows, kept)
-    together = min(max(CACHED_BYTES // max(2 * others * size * q.itemsize, 1), 1), batch * heads)
-    options = {"num_warps": warps, "num_stages": stages}
-    if kernel == "forward" and size == 64 and q.itemsize == 2 and not dropout and card_of(q).is_hopper:
-        options["maxnreg"] = 128  # Then four programs share a multiprocessor.
-    return AttentionTiling(
-        batch * heads * blocks if rows and size else 0,
-        Schedule(batch, heads, queries, keys, packed, together),
-        (kept, streamed, size, cols),
-        options,
-    )
-
-
-def suits_attention_tma(tiling: AttentionTiling, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether to leave the forward pass's addresses and masks to Hopper's copy engine, which `tma.py` explains.
-
-    That pays for a head size of 128, in a call that is large enough to repay the descriptions.
-    """
-    return (
-        q.shape[3] == 128
-        and q.itemsize == 2
-        and min(q.shape[2], k.shape[2]) >= 64
-        and card_of(q).is_filled_by(tiling.programs)
-        and card_of(q).is_hopper
-        and all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
-        and all(0 < stride < 2**39 and stride % 8 == 0 for x in (q, k, v) for stride in x.stride()[:3])
-    )
-
-
-def describe_heads(x: Tensor, rows: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, [1, 1, rows, x.shape[3]])
+    for i in tl.static_range(len(tile)):
+        pointers, inside = piece_pointers(
+            X, place, first, length, tile[i].shape[0], i * tile[0].shape[1], tile[i].shape[1], HEAD_DIM
+        )
+        tl.store(pointers, tile[i], inside)

@@ -1,0 +1,149 @@
+"""Tiles of attention.
+
+A program keeps a block of rows, and streams others past it. The kernels "forward" and "queries" keep queries, and
+"keys" keeps keys. "few" is the backward pass in one kernel, for when one block holds all the queries.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lecture_code.kernels.parts.tiling import Card, Tile, card_of, dot_side
+from lecture_code.kernels.support import cdiv, next_power_of_2
+
+CACHED_BYTES = 2**23  # The heads that run together read about this much, over and over, from the L2 cache.
+MOST_KEY_SPLITS = 256
+
+
+class AttentionStep(NamedTuple):
+    kept: int
+    streamed: int
+    warps: int
+    stages: int
+    tma: bool = False
+
+
+class AttentionTiling(NamedTuple):
+    block_m: int  # Queries,
+    block_n: int  # and keys.
+    blocks: int  # How many a head has of the kind that is kept,
+    splits: int  # and how many programs share the keys of each.
+    together: int  # How many heads run side by side.
+    tma_width: int  # 0 without TMA.
+    float64: bool
+    options: dict[str, int]
+
+
+def has_float64_cores(card: Card) -> bool:
+    return card.shared_bytes >= 163 * 1024  # The large cards, from the A100 on.
+
+
+def has_few_queries(q: Tensor) -> bool:
+    most = 64 if card_of(q).is_hopper and q.itemsize == 2 and q.shape[3] <= 128 else 16
+    return 0 < q.shape[2] <= most
+
+
+def attention_step(kernel: str, q: Tensor, tma: bool) -> AttentionStep:
+    """For many queries. Registers bound what is kept, and shared memory what is streamed."""
+    card, head_dim = card_of(q), q.shape[3]
+    if q.itemsize == 4 and has_float64_cores(card):
+        if kernel == "forward":
+            return AttentionStep(32, 32, 2, 2) if head_dim <= 64 else AttentionStep(16, 32, 4, 2)
+        return AttentionStep(32, 32, 4, 2) if head_dim <= 128 else AttentionStep(32, 32, 8, 1)
+    by_width = (head_dim > 64) + (head_dim > 128)
+    if q.itemsize == 4 or card.shared_bytes < 99 * 1024:  # These fit in 64 KB,
+        return AttentionStep(*[(32, 32, 4, 2), (16, 16, 4, 2), (8, 16, 4, 1)][by_width])
+    if not card.is_hopper:  # and these in 99 KB.
+        return AttentionStep(*[(64, 64, 4, 2), (64, 32, 4, 2), (32, 16, 4, 2)][by_width])
+    if kernel == "keys":
+        if head_dim > 192:
+            return AttentionStep(64, 64, 8, 2, tma)
+        if tma and 96 < head_dim <= 128:
+            return AttentionStep(64, 64, 4, 2, True)
+        return AttentionStep(64, 32, 4, 3 if head_dim <= 128 else 2)
+    if kernel == "forward":
+        if head_dim > 192:
+            return AttentionStep(128, 64, 8, 2)
+        return AttentionStep(64, 64, 4, 3 if head_dim <= 128 else 2, tma and 96 < head_dim <= 128)
+    if head_dim > 192:
+        return AttentionStep(64, 64, 4, 2, tma)
+    return AttentionStep(64, 64 if head_dim <= 96 or kernel == "few" else 32, 4, 3 if head_dim <= 128 else 2)
+
+
+def decoding_step(kernel: str, q: Tensor, alone: bool) -> AttentionStep:
+    """For up to 16 queries, where all the time goes in reading k and v.
+
+    Many small programs do that best, unless each is `alone` on its SM.
+    """
+    card, head_dim = card_of(q), q.shape[3]
+    if not has_float64_cores(card):
+        return attention_step(kernel, q, False)._replace(kept=8 if head_dim > 128 else 16)
+    if q.itemsize == 4:
+        return AttentionStep(16, (64 if kernel == "forward" else 32) // (1 if head_dim <= 128 else 2), 4, 2)
+    if kernel == "few":
+        return AttentionStep(16, 32, 2, 2)
+    streamed = 64 if head_dim <= 64 else 32
+    return AttentionStep(16, 2 * streamed, 4, 3) if alone else AttentionStep(16, streamed, 2, 3)
+
+
+def key_splits(kernel: str, q: Tensor, keys: int, programs: int) -> int:
+    """Enough to fill the card. But a merge is one more launch, which takes as long as `worth` keys do."""
+    per_sm = 4 if kernel == "few" and q.shape[2] <= 16 else 1 if q.shape[2] > 16 and q.shape[3] > 128 else 2
+    worth = (
+        512
+        if kernel == "forward" and q.itemsize == 2
+        else 256
+        if kernel == "queries" and q.itemsize == 2
+        else 128
+    )
+    splits = max(min(per_sm * card_of(q).sms // max(programs, 1), keys // (worth // 2), MOST_KEY_SPLITS), 1)
+    return splits if keys - keys // splits >= worth else 1
+
+
+def attention_tiling(
+    kernel: str,
+    q: Tensor,
+    k: Tensor,
+    *,
+    tma: bool = False,
+    dropout: bool = False,
+    sequences: int | None = None,
+) -> AttentionTiling:
+    """`tma` says that the tensors could be described, and `sequences` that so many are packed."""
+    (batch, heads, queries, head_dim), keys, card = q.shape, k.shape[2], card_of(q)
+    rows, others = (keys, queries) if kernel == "keys" else (queries, keys)
+    may_split = kernel != "keys" and sequences is None and not card.interpreted
+    if card.interpreted:
+        step = AttentionStep(dot_side(rows // (sequences or 1), 512), dot_side(others, 512), 4, 1)
+    elif may_split and queries <= 16:
+        alone = batch * heads <= card.sms and key_splits(kernel, q, keys, batch * heads) == 1
+        step = decoding_step(kernel, q, alone)
+    else:
+        step = attention_step(kernel, q, tma and card.is_filled_by(batch * heads * cdiv(rows, 64)))
+        if sequences and (enough := dot_side(rows // sequences)) < step.kept:
+            step = step._replace(kept=enough, warps=4)
+    if kernel == "few":
+        step = step._replace(kept=max(step.kept, 16))
+
+    blocks = cdiv(rows, step.kept) if sequences is None else rows // step.kept + sequences
+    splits = key_splits(kernel, q, keys, batch * heads * blocks) if may_split and not step.tma else 1
+    if splits > 1:  # Each takes whole steps, which may leave none for the last ones.
+        splits = cdiv(keys, cdiv(keys, splits * step.streamed) * step.streamed)
+    together = batch * heads
+    if blocks > 1:
+        together = min(max(CACHED_BYTES // max(2 * others * head_dim * q.itemsize, 1), 1), together)
+    options = {"num_warps": step.warps, "num_stages": step.stages}
+    if kernel == "forward" and step.kept == 64 and head_dim <= 64 and card.is_hopper and not dropout:
+        options["maxnreg"] = 128  # Then four programs share an SM.
+    block_m, block_n = (step.streamed, step.kept) if kernel == "keys" else (step.kept, step.streamed)
+    return AttentionTiling(
+        block_m, block_n, blocks, splits, together, next_power_of_2(head_dim) * step.tma,
+        q.itemsize == 4 and has_float64_cores(card), options,
+    )  # fmt: skip
+
+
+def merge_tile(splits: int, head_dim: int) -> Tile:
+    """For merging one query's [splits, head_dim] in one step."""
+    rows = max(next_power_of_2(splits), 8)
+    cols = min(next_power_of_2(head_dim), 2048 // rows)
+    return Tile(rows, cols, 4 if rows * cols > 1024 else 1, 1, cdiv(head_dim, cols))

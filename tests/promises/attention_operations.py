@@ -83,7 +83,8 @@ OPERATIONS = [
         bad=[("x", lambda x: x[0, 0])],
     ),
     attention("attention", [(140, 40), (9, 16)], cached=None),
-    attention("attention-causal", [(150, 64), (140, 72), (135, 256)], cached=0, variant=True),
+    attention("attention-causal", [(150, 64), (140, 72), (200, 128), (200, 256)], cached=0, variant=True),
     attention("attention-cached", [(70, 24)], cached=67, variant=True),
+    attention("attention-split", [(9, 24), (70, 16)], cached=780, variant=True),
     packed_attention("packed_attention", [(45, 16), (20, 9)], heads=1, causal=False),
 ]

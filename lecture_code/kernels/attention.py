@@ -124,7 +124,7 @@ def _forward(
     tiling = attention_tiling("forward", q, k, tma=can_describe_heads(out, q, k, v), dropout=seed is not None)
     if tiling.splits > 1:
         split_forward_(out, lse, tiling, problem)
-    elif tiling.tma_width:
+    elif tiling.tma:
         tma_forward_(out, lse, tiling, problem)
     else:
         launch_attention(attention_kernel, tiling, problem, out, lse, q, k, v)
@@ -152,13 +152,13 @@ def _backward(
     tiling = attention_tiling("queries", q, k, tma=tma)
     if tiling.splits > 1:
         sum_splits_(grad_q, split_queries_kernel, tiling, problem, *saved, q, k, v)
-    elif tiling.tma_width:
+    elif tiling.tma:
         tma_queries_(grad_q, saved, tiling, problem)
     else:
         launch_attention(attention_queries_kernel, tiling, problem, grad_q, *saved, q, k, v)
 
     tiling = attention_tiling("keys", q, k, tma=tma)
-    if tiling.tma_width:
+    if tiling.tma:
         tma_keys_(grad_k, grad_v, saved, tiling, problem)
     else:
         launch_attention(attention_keys_kernel, tiling, problem, grad_k, grad_v, *saved[1:], q, k, v)

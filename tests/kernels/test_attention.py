@@ -85,15 +85,29 @@ def test_any_lengths(queries, cached, causal, device):
     check_gradients(dense(causal=causal), draw((1, 1), *lengths, 16, device))
 
 
-@pytest.mark.parametrize("head_dim", [1, 3, 17, 40, 80, 96, 104, 128, 129, 160, 192, 256])
-@pytest.mark.parametrize("queries", [5, 40, 70])
+@pytest.mark.parametrize("head_dim", [1, 17, 40, 80, 96, 104, 129, 160, 192, 256])
+@pytest.mark.parametrize("queries", [5, 70])
 def test_head_dimensions(head_dim, queries, device):
     check_gradients(dense(causal=True), draw((1, 1), queries, 80, head_dim, device, torch.bfloat16))
 
 
+@pytest.mark.parametrize("head_dim", [128, 160, 192, 255, 256])
+def test_the_tiles_of_long_sequences(head_dim, device, monkeypatch):
+    monkeypatch.setattr(tiling_attention, "LONG_LOOP", 64)
+    check_gradients(dense(causal=True), draw((1, 1), 130, 135, head_dim, device))
+
+
+def test_float32_weights_keep_their_digits_among_many_keys(device):
+    """With equal scores each weight is 1 / keys, though float32 holds its exponent to only 2⁻²¹."""
+    q, k, v = draw((1, 1), 1, 777, 16, device, torch.float32).values()
+    out = kernels.attention(0 * q, k, v.requires_grad_())
+    out.backward(torch.ones_like(out))
+    torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 777), rtol=2e-7, atol=0)
+
+
 @given(head_dim=st.integers(1, 256))
 def test_two_pieces_cover_a_head_with_less_padding_than_one(head_dim):
-    first, second = piece_widths(head_dim)
+    first, second = piece_widths(head_dim, 16)
     assert {first, second} <= {0, 16, 32, 64, 128, 256} and (second > 0) == (first < head_dim)
     sums = [a + b for a in (16, 32, 64, 128, 256) for b in (0, 16, 32, 64, 128)]
     assert first + second == min(width for width in sums if width >= head_dim)
@@ -326,11 +340,12 @@ def seeded(function):
     return call
 
 
-def test_dropout_beside_the_copy_engine(device, monkeypatch):
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_dropout_beside_the_copy_engine(head_dim, device, monkeypatch):
     assume_card(monkeypatch, sms=4)
     mask = seeded(kept_weights)(leading=(2, 2), queries=70, keys=128, p=0.3, device=device)
     op = dense(seeded(kernels.attention), partial(dropped_reference, mask=mask), causal=True, dropout_p=0.3)
-    check_gradients(op, draw((2, 2), 70, 128, 128, device))
+    check_gradients(op, draw((2, 2), 70, 128, head_dim, device))
 
 
 def test_every_token_head_and_call_has_a_mask_of_its_own(device):

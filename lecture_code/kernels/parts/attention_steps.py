@@ -160,7 +160,11 @@ def store_lse(
 @triton.jit
 def weights_from(scores: tl.tensor, lse: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """The softmax again, for the backward pass."""
-    below = scores - lse.to(tl.float32)
-    if lse.dtype == tl.float64:
-        below -= (lse - lse.to(tl.float32)).to(tl.float32)
-    return tl.exp2(below * scale)
+    exponent = (scores.to(lse.dtype) - lse) * scale
+    weights = tl.exp2(exponent.to(tl.float32))
+    if (
+        lse.dtype == tl.float64
+    ):  # Among many keys the exponent is large, and float32 would miss its last digits.
+        missed = (exponent - exponent.to(tl.float32)).to(tl.float32)
+        weights += tl.where(weights > 0, weights * missed * 0.6931472, 0.0)  # 2ˣ ≈ 1 + x ln 2
+    return weights

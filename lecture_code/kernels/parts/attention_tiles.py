@@ -88,11 +88,14 @@ def find_block(
 
 
 @triton.constexpr_function
-def piece_widths(head_dim: int) -> tuple[int, int]:
-    """Powers of two that cover a head, and are at least the 16 that `tl.dot` wants. The second may be 0."""
+def piece_widths(head_dim: int, bits: int) -> tuple[int, int]:
+    """Powers of two that cover a head, and are at least the 16 that `tl.dot` wants. The second may be 0.
+
+    float32 is padded: on the float64 tensor cores, Triton would compute the weights once for each piece.
+    """
     whole = max(1 << (head_dim - 1).bit_length(), 16)
     rest = max(1 << (head_dim - whole // 2 - 1).bit_length(), 16)
-    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
+    return (whole // 2, rest) if rest < whole // 2 and bits == 16 else (whole, 0)
 
 
 @triton.jit
@@ -123,13 +126,11 @@ def load_rows(
     HEAD_DIM: tl.constexpr,
 ) -> tl.tuple:
     """ROWS rows of one head, from `first` on. What lies outside is 0, which adds nothing to a product."""
-    WIDTH: tl.constexpr = piece_widths(HEAD_DIM)[0]
-    pointers, inside = piece_pointers(X, place, first, length, ROWS, 0, WIDTH, HEAD_DIM)
+    WIDTHS: tl.constexpr = piece_widths(HEAD_DIM, X.ptr.dtype.element_ty.primitive_bitwidth)
+    pointers, inside = piece_pointers(X, place, first, length, ROWS, 0, WIDTHS[0], HEAD_DIM)
     tile = (tl.load(pointers, inside, other=0.0),)
-    if WIDTH < HEAD_DIM:
-        pointers, inside = piece_pointers(
-            X, place, first, length, ROWS, WIDTH, piece_widths(HEAD_DIM)[1], HEAD_DIM
-        )
+    if WIDTHS[1] > 0:
+        pointers, inside = piece_pointers(X, place, first, length, ROWS, WIDTHS[0], WIDTHS[1], HEAD_DIM)
         tile += (tl.load(pointers, inside, other=0.0),)
     return tile
 

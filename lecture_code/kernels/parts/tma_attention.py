@@ -9,6 +9,7 @@ from lecture_code.kernels.parts.attention_backward import Saved, sum_along_row, 
 from lecture_code.kernels.parts.attention_steps import store_lse, sum_over_keys, times
 from lecture_code.kernels.parts.attention_tiles import Problem, find_block, launch_attention
 from lecture_code.kernels.parts.tiling_attention import AttentionTiling
+from lecture_code.kernels.support import next_power_of_2
 
 # ---- Kernels ----
 
@@ -16,20 +17,17 @@ from lecture_code.kernels.parts.tiling_attention import AttentionTiling
 @triton.jit
 def load_described(
     X: tl.tensor_descriptor, place: tl.tuple, first: tl.tensor, _length: tl.tensor,
-    ROWS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr, _HEAD_DIM: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """As `load_rows`, but a descriptor has one shape of tile, so the pieces are equally wide."""
-    WIDTH: tl.constexpr = X.block_shape[3]
-    tile = ()
-    for left in tl.static_range(0, HEAD_DIM, WIDTH):
-        tile += (X.load([place[0], place[1], first, left]).reshape(ROWS, WIDTH),)
-    return tile
+    """As `load_rows`, but always in one piece. The descriptor knows where a head ends."""
+    return (X.load([place[0], place[1], first, 0]).reshape(ROWS, X.block_shape[3]),)
 
 
 @triton.jit
 def store_described(X: tl.tensor_descriptor, place: tl.tuple, first: tl.tensor, tile: tl.tuple) -> None:
-    for i in tl.static_range(len(tile)):
-        X.store([place[0], place[1], first, i * X.block_shape[3]], tile[i].to(X.dtype)[None, None, :, :])
+    X.store(
+        [place[0], place[1], first, 0], tile[0].to(X.dtype).reshape(1, 1, X.block_shape[2], X.block_shape[3])
+    )
 
 
 @triton.jit(do_not_specialize=["heads", "together", "queries", "keys"])
@@ -45,8 +43,8 @@ def tma_attention_kernel(
     q = load_described(Q, place, first, queries, BLOCK_M, HEAD_DIM)
     # Any arithmetic moves a tile to registers, where every matmul finds it without reading shared memory again.
     # If `weights` had the same shape, Triton 3.6's toolchain would give both the same registers.
-    if HEAD_DIM <= 128 and Q.block_shape[3] != BLOCK_N:
-        q = [piece + 0.0 for piece in q]
+    tl.static_assert(Q.block_shape[3] != BLOCK_N)
+    q = (q[0] + 0.0,)
 
     m_i, denominator, acc = sum_over_keys(
         load_described, q, K, V, place, head * queries, first, 0, keys, queries, keys, scale, dropout,
@@ -76,8 +74,9 @@ def tma_attention_queries_kernel(
 
 @triton.jit(do_not_specialize=["heads", "together", "keys"])
 def tma_attention_keys_kernel(
-    GradK: tl.tensor_descriptor, GradV: tl.tensor_descriptor, delta_ptr: tl.tensor, GradOut: tl.tensor_descriptor,
-    lse_ptr: tl.tensor, Q: tl.tensor_descriptor, K: tl.tensor_descriptor, V: tl.tensor_descriptor,
+    delta_ptr: tl.tensor, GradOut: tl.tensor_descriptor, lse_ptr: tl.tensor,
+    Q: tl.tensor_descriptor, K: tl.tensor_descriptor, V: tl.tensor_descriptor,
+    GradK: tl.tensor_descriptor, GradV: tl.tensor_descriptor,
     heads: tl.tensor, together: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     scale: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
@@ -87,8 +86,10 @@ def tma_attention_keys_kernel(
         load_described, (delta_ptr, GradOut, lse_ptr, Q, K, V), place, head * queries, block * BLOCK_N,
         queries, keys, scale, dropout, gain, CAUSAL, HEAD_DIM, BLOCK_M, BLOCK_N, FLOAT64,
     )  # fmt: skip
-    store_described(GradK, place, block * BLOCK_N, grad_k)
-    store_described(GradV, place, block * BLOCK_N, grad_v)
+    if GradK is not None:  # The compiler drops the matmuls of a gradient that is not stored.
+        store_described(GradK, place, block * BLOCK_N, grad_k)
+    if GradV is not None:
+        store_described(GradV, place, block * BLOCK_N, grad_v)
 
 
 # ---- Launchers ----
@@ -103,22 +104,20 @@ def can_describe_heads(*tensors: Tensor) -> bool:
     )
 
 
-def describe_heads(rows: int, width: int, *tensors: Tensor) -> list[TensorDescriptor]:
-    return [TensorDescriptor.from_tensor(x, [1, 1, rows, width]) for x in tensors]
+def describe_heads(rows: int, *tensors: Tensor) -> list[TensorDescriptor]:
+    return [TensorDescriptor.from_tensor(x, [1, 1, rows, next_power_of_2(x.shape[3])]) for x in tensors]
 
 
 def tma_forward_(out: Tensor, lse: Tensor | None, tiling: AttentionTiling, problem: Problem) -> None:
-    Out, Q = describe_heads(tiling.block_m, tiling.tma_width, out, problem.q)
-    K, V = describe_heads(tiling.block_n, tiling.tma_width, problem.k, problem.v)
+    Out, Q = describe_heads(tiling.block_m, out, problem.q)
+    K, V = describe_heads(tiling.block_n, problem.k, problem.v)
     launch_attention(tma_attention_kernel, tiling, problem, Out, lse, Q, K, V)
 
 
 def tma_queries_(grad_q: Tensor, saved: Saved, tiling: AttentionTiling, problem: Problem) -> None:
     out, delta, grad_out, lse = saved
-    GradQ, Out, GradOut, Q = describe_heads(
-        tiling.block_m, tiling.tma_width, grad_q, out, grad_out, problem.q
-    )
-    K, V = describe_heads(tiling.block_n, tiling.tma_width, problem.k, problem.v)
+    GradQ, Out, GradOut, Q = describe_heads(tiling.block_m, grad_q, out, grad_out, problem.q)
+    K, V = describe_heads(tiling.block_n, problem.k, problem.v)
     launch_attention(tma_attention_queries_kernel, tiling, problem, GradQ, Out, delta, GradOut, lse, Q, K, V)
 
 
@@ -126,8 +125,7 @@ def tma_keys_(
     grad_k: Tensor, grad_v: Tensor, saved: Saved, tiling: AttentionTiling, problem: Problem
 ) -> None:
     _, delta, grad_out, lse = saved
-    GradOut, Q = describe_heads(tiling.block_m, tiling.tma_width, grad_out, problem.q)
-    GradK, GradV, K, V = describe_heads(
-        tiling.block_n, tiling.tma_width, grad_k, grad_v, problem.k, problem.v
-    )
-    launch_attention(tma_attention_keys_kernel, tiling, problem, GradK, GradV, delta, GradOut, lse, Q, K, V)
+    GradOut, Q = describe_heads(tiling.block_m, grad_out, problem.q)
+    GradK, GradV, K, V = describe_heads(tiling.block_n, grad_k, grad_v, problem.k, problem.v)
+    for grads in [(GradK, None), (None, GradV)] if tiling.sums_apart else [(GradK, GradV)]:
+        launch_attention(tma_attention_keys_kernel, tiling, problem, delta, GradOut, lse, Q, K, V, *grads)

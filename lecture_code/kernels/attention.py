@@ -86,6 +86,7 @@ def attention_kernel(
     scale: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One block of one head's queries. `scale` is log₂e / √head_dim, and `gain` makes up for what dropout drops."""
     head, place, block = find_block(heads, tl.cdiv(queries, BLOCK_M), together, LAST_FIRST=True)
     first = block * BLOCK_M
     query = first + tl.arange(0, BLOCK_M)

@@ -113,10 +113,12 @@ def test_two_pieces_cover_a_head_with_less_padding_than_one(head_dim):
     assert first + second == min(width for width in sums if width >= head_dim)
 
 
-@pytest.mark.parametrize(
-    "shape", [(0, 2, 5, 5, 8), (2, 0, 5, 5, 8), (1, 2, 0, 5, 8), (1, 2, 5, 0, 8)], ids=str
-)
-def test_empty(shape, device):
+@pytest.mark.parametrize("lengths", [(5, 5, 8), (5, 1100, 8), (70, 70, 256)], ids=str)
+@pytest.mark.parametrize("axis", range(4), ids=["batch", "heads", "queries", "keys"])
+def test_empty(axis, lengths, device, monkeypatch):
+    assume_card(monkeypatch, sms=4)
+    shape = [1, 2, *lengths]
+    shape[axis] = 0
     check_gradients(dense(), draw(shape[:2], *shape[2:], device))
 
 

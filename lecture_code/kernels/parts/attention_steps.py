@@ -39,7 +39,7 @@ def add_weighted(acc: tl.tuple, weights: tl.tensor, x: tl.tuple, FLOAT64: tl.con
     """acc + weights x"""
     sums = ()
     for i in tl.static_range(len(x)):
-        sums += (add_matmul(acc[i], weights, x[i], FLOAT64),)
+        sums += (add_matmul(acc[i], weights, x[i], FLOAT64),)  # type: ignore[assignment]
     return sums
 
 

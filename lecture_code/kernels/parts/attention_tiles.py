@@ -80,9 +80,8 @@ def find_block(
     Only so many heads run `together`, so that what their programs all read stays in the L2 cache.
     """
     group, turn = tl.program_id(0) // (together * blocks), tl.program_id(0) % (together * blocks)
-    members = tl.minimum(
-        tl.num_programs(0) // blocks - group * together, together
-    )  # The last may be smaller.
+    heads_left = tl.num_programs(0) // blocks - group * together
+    members = tl.minimum(heads_left, together)  # The last group may be smaller.
     head, block = group * together + turn % members, turn // members
     return head.to(tl.int64), (head // heads, head % heads, 0), blocks - 1 - block if LAST_FIRST else block
 
@@ -105,12 +104,8 @@ def piece_pointers(
 ) -> tl.tensor:  # fmt: skip
     BYTES: tl.constexpr = X.ptr.dtype.element_ty.primitive_bitwidth // 8
     batch, head, top = place[0].to(tl.int64), place[1].to(tl.int64), tl.cast(place[2] + first, tl.int64)
-    corner = (
-        X.ptr
-        + batch * (X.batch_bytes // BYTES)
-        + head * (X.head_bytes // BYTES)
-        + top * (X.row_bytes // BYTES)
-    )
+    corner = X.ptr + batch * (X.batch_bytes // BYTES) + head * (X.head_bytes // BYTES)
+    corner += top * (X.row_bytes // BYTES)
     row, col = tl.arange(0, ROWS)[:, None], tl.arange(LEFT, LEFT + WIDTH)[None, :]
     offsets = row.to(tl.int64) * (X.row_bytes // BYTES) + col.to(tl.int64) * X.col_stride
     return corner + offsets, (row < length - first) & (col < HEAD_DIM)
@@ -118,20 +113,15 @@ def piece_pointers(
 
 @triton.jit
 def load_rows(
-    X: tl.tuple,
-    place: tl.tuple,
-    first: tl.tensor,
-    length: tl.tensor,
-    ROWS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-) -> tl.tuple:
+    X: tl.tuple, place: tl.tuple, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, HEAD_DIM: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """ROWS rows of one head, from `first` on. What lies outside is 0, which adds nothing to a product."""
     WIDTHS: tl.constexpr = piece_widths(HEAD_DIM, X.ptr.dtype.element_ty.primitive_bitwidth)
     pointers, inside = piece_pointers(X, place, first, length, ROWS, 0, WIDTHS[0], HEAD_DIM)
     tile = (tl.load(pointers, inside, other=0.0),)
     if WIDTHS[1] > 0:
         pointers, inside = piece_pointers(X, place, first, length, ROWS, WIDTHS[0], WIDTHS[1], HEAD_DIM)
-        tile += (tl.load(pointers, inside, other=0.0),)
+        tile += (tl.load(pointers, inside, other=0.0),)  # type: ignore[assignment]
     return tile
 
 

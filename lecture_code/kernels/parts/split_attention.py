@@ -2,6 +2,7 @@
 
 That is so at every step of decoding, where this is known as flash-decoding. Each program attends to its share of the
 keys alone. A second kernel merges their outputs, each weighed by its share of the denominator, which its LSE tells.
+In the backward pass the shares of a query's gradient are simply added.
 """
 
 import torch
@@ -51,14 +52,8 @@ def find_split(
     head, place, block = find_block(heads, blocks, together, LAST_FIRST=True)
     split, share = block % splits, tl.cdiv(keys, splits * BLOCK_N) * BLOCK_N
     own_place = split * (tl.num_programs(0) // blocks // heads) + place[0], place[1], 0
-    return (
-        head,
-        place,
-        own_place,
-        block // splits * BLOCK_M,
-        split * share,
-        tl.minimum((split + 1) * share, keys),
-    )
+    first, begin, end = block // splits * BLOCK_M, split * share, tl.minimum((split + 1) * share, keys)
+    return head, place, own_place, first, begin, end
 
 
 @triton.jit(do_not_specialize=["splits", "heads", "together", "queries", "keys"])

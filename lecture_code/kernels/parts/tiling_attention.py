@@ -119,11 +119,8 @@ def attention_tiling(
     (batch, heads, queries, head_dim), keys, card = q.shape, k.shape[2], card_of(q)
     rows, others = (keys, queries) if kernel == "keys" else (queries, keys)
     may_split = kernel != "keys" and sequences is None and not card.interpreted
-    long = (
-        others // (sequences or 1) >= LONG_LOOP
-        and rows > 64
-        and card.is_filled_by(batch * heads * cdiv(rows, 128))
-    )
+    fills = rows > 64 and card.is_filled_by(batch * heads * cdiv(rows, 128))
+    long = fills and others // (sequences or 1) >= LONG_LOOP
     if card.interpreted:
         step = AttentionStep(dot_side(rows // (sequences or 1), 512), dot_side(others, 512), 4, 1)
     elif may_split and queries <= 16:

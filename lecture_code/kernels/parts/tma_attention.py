@@ -97,7 +97,8 @@ def tma_attention_keys_kernel(
 
 def can_describe_heads(*tensors: Tensor) -> bool:
     return all(
-        x.stride(3) == 1
+        x.numel() > 0
+        and x.stride(3) == 1
         and x.data_ptr() % 16 == 0
         and all(0 < stride < 2**38 and stride * x.itemsize % 16 == 0 for stride in x.stride()[:3])
         for x in tensors

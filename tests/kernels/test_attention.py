@@ -19,6 +19,7 @@ from lecture_code.kernels.parts import dispatch, tiling, tiling_attention, tma_a
 from lecture_code.kernels.parts.attention_tiles import piece_widths
 from lecture_code.lab.accuracy import assert_matches
 from lecture_code.lab.internals import compile_triton
+from lecture_code.lab.interpreter.races import Races
 from tests.cards import assume_card
 from tests.promises.checks import assert_same_bits, check_gradients, gradients, upstream_gradient
 from tests.promises.operation import Operation
@@ -449,7 +450,8 @@ def test_bad_lengths_are_refused_and_could_do_no_harm(ends):
     def train(qkv, ends):
         kernels.packed_attention(qkv.requires_grad_(), ends).sum().backward()
 
-    with mock.patch.object(module, "_check_lengths"):  # `watch` raises at an access outside a tensor.
+    # `watch` raises at an access outside a tensor. Sequences that overlap are bound to race for rows inside one.
+    with mock.patch.object(module, "_check_lengths"), mock.patch.object(Races, "found", return_value=[]):
         names = [launch.name for launch in lab.watch(train, qkv, torch.tensor(ends)).launches]
     assert "packed_keys_kernel" in names
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lecture_code.kernels.parts.tiling import Card, Tile, card_of, dot_side
 from lecture_code.kernels.support import cdiv, next_power_of_2
 
-CACHED_BYTES = 2**23  # The heads that run together read about this much, over and over, from the L2 cache.
+CACHED_BYTES = 2**24  # The heads that run together read at most this much, over and over, from the L2 cache.
 MOST_KEY_SPLITS = 256
 LONG_LOOP = 512  # So many streamed rows repay the slower start of a large program.
 
@@ -45,7 +45,7 @@ def has_few_queries(q: Tensor) -> bool:
     return 0 < q.shape[2] <= most
 
 
-def attention_step(kernel: str, q: Tensor, tma: bool, long: bool) -> AttentionStep:
+def attention_step(kernel: str, q: Tensor, others: int, tma: bool, long: bool) -> AttentionStep:
     """For many queries. Registers bound what is kept, and shared memory what is streamed.
 
     Programs of 4 warps are best where two fit on an SM, for one multiplies while the other does its softmax. A wide
@@ -73,7 +73,8 @@ def attention_step(kernel: str, q: Tensor, tma: bool, long: bool) -> AttentionSt
             return AttentionStep(128, 64, 8, 3, tma) if long else AttentionStep(64, 32, 4, 3)
         if kernel == "keys":
             return AttentionStep(64, 64, 4, 2, True) if tma else AttentionStep(64, 32, 4, 3)
-        return AttentionStep(64, 64, 4, 3, tma)
+        # With short steps three programs fit, and one's start hides behind the others' loops.
+        return AttentionStep(64, 32 if tma and others < 2 * LONG_LOOP else 64, 4, 3, tma)
     if head_dim <= 192:
         if kernel == "keys" and head_dim <= 160:
             return AttentionStep(64, 32, 4, 3)
@@ -94,7 +95,7 @@ def decoding_step(kernel: str, q: Tensor, alone: bool) -> AttentionStep:
     """
     card, head_dim = card_of(q), q.shape[3]
     if not has_float64_cores(card):
-        step = attention_step(kernel, q, tma=False, long=False)
+        step = attention_step(kernel, q, 0, tma=False, long=False)
         return step._replace(kept=16 if kernel == "few" else min(step.kept, 16))
     if q.itemsize == 4:
         return AttentionStep(16, (64 if kernel == "forward" else 32) // (1 if head_dim <= 128 else 2), 4, 2)
@@ -129,7 +130,7 @@ def attention_tiling(
     else:
         # Describing tensors costs the host time, which a small problem repays only if its head is the widest.
         tma &= head_dim > 192 or card.is_filled_by(batch * heads * cdiv(rows, 64))
-        step = attention_step(kernel, q, tma, long)
+        step = attention_step(kernel, q, others, tma, long)
         if sequences and (enough := dot_side(rows // sequences)) < step.kept:
             step = step._replace(kept=enough, warps=4)
 
@@ -138,8 +139,11 @@ def attention_tiling(
     if splits > 1:  # Each takes whole steps, which may leave none for the last ones.
         splits = cdiv(keys, cdiv(keys, splits * step.streamed) * step.streamed)
     together = batch * heads
-    if blocks > 1:
-        together = min(max(CACHED_BYTES // max(2 * others * head_dim * q.itemsize, 1), 1), together)
+    if (
+        blocks > 1
+    ):  # A quarter of what fits is quicker still, but with under a dozen heads a long block ends alone.
+        fitting = max(CACHED_BYTES // max(2 * others * head_dim * q.itemsize, 1), 1)
+        together = min(max(fitting // 4, 12), fitting, together)
     options = {"num_warps": step.warps, "num_stages": step.stages}
     if kernel == "forward" and step.kept == 64 and head_dim <= 64 and card.is_hopper and not dropout:
         options["maxnreg"] = 128  # Then four programs share an SM.

@@ -17,13 +17,13 @@ from torch import Tensor
 from lecture_code.kernels.parts.activation_backward import activation_backward
 from lecture_code.kernels.parts.activations import activate, check_activation
 from lecture_code.kernels.parts.dispatch import FusedFunction, is_traced, needs_grad, opaque, planned, record
-from lecture_code.kernels.parts.tiling import cover
+from lecture_code.kernels.parts.tiling_rows import pointwise_tile
 from lecture_code.kernels.support import (
-    as_rows,
     check_broadcasts,
     check_number,
     check_shape,
     check_tensors,
+    flatten_rows,
     given,
     launch,
     promoted_dtype,
@@ -55,14 +55,15 @@ def bias_act_reference(
 def bias_act_kernel(
     x_ptr: tl.tensor, other_ptr: tl.tensor, bias_ptr: tl.tensor, out_ptr: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, scale: tl.tensor,
-    ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    x_col_stride: tl.tensor = 1, other_col_stride: tl.tensor = 1,
+    ACTIVATION: tl.constexpr = None, BLOCK_ROWS: tl.constexpr = 1, BLOCK_COLS: tl.constexpr = 1024,
 ) -> None:  # fmt: skip
     row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
     mask = (row < rows) & (col < cols)
 
-    z = tl.load(x_ptr + row * x_stride + col, mask).to(tl.float32)
+    z = tl.load(x_ptr + row * x_stride + col * x_col_stride, mask).to(tl.float32)
     if other_ptr is not None:  # Settled when the kernel is compiled, so it costs nothing.
-        z += scale * tl.load(other_ptr + row * other_stride + col, mask).to(tl.float32)
+        z += scale * tl.load(other_ptr + row * other_stride + col * other_col_stride, mask).to(tl.float32)
     if bias_ptr is not None:  # Every row needs the bias, so ask the cache to keep it.
         z += tl.load(bias_ptr + col, col < cols, eviction_policy="evict_last").to(tl.float32)
     tl.store(out_ptr + row * cols + col, activate(z, ACTIVATION), mask)
@@ -93,15 +94,13 @@ def forward_output(x: Tensor, bias: Tensor | None, other: Tensor | None, *_: Any
 def _launch_into(
     out: Tensor, x: Tensor, bias: Tensor | None, other: Tensor | None, scale: float, activation: str | None
 ) -> None:
-    if other is not None:
-        other = as_rows(other if other.shape == x.shape else other.expand_as(x))
-    x = as_rows(x)
-    rows, cols = x.shape
-    tile = cover(rows, cols, elements=1024, max_cols=1024)
+    other = None if other is None else flatten_rows(other.expand_as(x))
+    x = flatten_rows(x)
+    tile, other_strides = pointwise_tile(x, other), (0, 0) if other is None else other.stride()
     launch(
         bias_act_kernel, tile.programs, x, other, None if bias is None else bias.contiguous(), out,
-        rows, cols, x.stride(0), 0 if other is None else other.stride(0), scale,
-        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
+        *x.shape, x.stride(0), other_strides[0], scale, x.stride(1), other_strides[1],
+        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
 
 

@@ -15,18 +15,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
-from lecture_code.kernels.parts.tiling import card_of
+from lecture_code.kernels.parts.online_softmax import absorb_span, merge_spans, quick_exp, span_stats
+from lecture_code.kernels.parts.spans import (
+    as_skewed,
+    load_per_row,
+    locate_span,
+    pointers_at,
+    row_start,
+    skew_for,
+    splits_block,
+)
+from lecture_code.kernels.parts.tiling_rows import logits_gradient_tile, merging_tile, one_pass_tile
 from lecture_code.kernels.support import (
-    as_rows,
-    cdiv,
     check_number,
     check_shape,
     check_tensors,
+    flatten_rows,
     launch,
-    next_power_of_2,
 )
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -46,47 +53,43 @@ def cross_entropy_reference(
 
 
 @triton.jit
-def quick_exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)  # tl.exp spends three more instructions on results below 10⁻³⁸.
-
-
-@triton.jit
-def absorb_logits(
-    pointers: tl.tensor, mask: tl.tensor, peak: tl.tensor, sum_exp: tl.tensor, sum_logits: tl.tensor
-) -> tl.tensor:
-    """One step of the online softmax: `sum_exp` is the sum of exp(logit - peak) so far, and `peak` may rise."""
-    x = tl.load(pointers, mask, other=float("-inf")).to(tl.float32)
-    new_peak = tl.maximum(peak, tl.max(x, axis=1, keep_dims=True))
-    sum_exp = sum_exp * quick_exp(peak - new_peak) + tl.sum(quick_exp(x - new_peak), axis=1, keep_dims=True)
-    return new_peak, sum_exp, sum_logits + tl.sum(tl.where(mask, x, 0.0), axis=1, keep_dims=True)
+def store_reduced(
+    out_ptr: tl.tensor, share_ptr: tl.tensor, losses: tl.tensor, counts: tl.tensor, REDUCTION: tl.constexpr
+) -> None:
+    """The rows that are not ignored are counted here, so that the host never has to ask."""
+    total, share = tl.sum(losses.to(tl.float64)), 1 / tl.sum(counts.to(tl.float64))
+    tl.store(out_ptr, (total * share if REDUCTION == "mean" else total).to(tl.float32))
+    tl.store(share_ptr, share.to(tl.float32))
 
 
 @triton.jit
 def cross_entropy_kernel(
-    loss_ptr: tl.tensor, stats_ptr: tl.tensor, logits_ptr: tl.tensor, stride: tl.tensor, target_ptr: tl.tensor,
-    rows: tl.tensor, cols: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    loss_ptr: tl.tensor, share_ptr: tl.tensor, stats_ptr: tl.tensor, logits: tl.tuple, skew: tl.tensor,
+    target_ptr: tl.tensor, partials_ptr: tl.tensor, splits: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
+    REDUCTION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    target = tl.load(target_ptr + row, row < rows, other=ignore_index)
+    """A program walks over its rows, unless an earlier launch has. It can reduce the losses if it has all the rows."""
+    rows, cols = logits.rows, logits.cols
+    row, _, positions = locate_span(cols, 0, 1, skew, BLOCK_ROWS)
+    target = load_per_row(target_ptr + row, row < rows, ignore_index)
     counts, in_range = target != ignore_index, (target >= 0) & (target < cols)
-    start = row * stride
-    chosen = tl.load(logits_ptr + start + target, counts & in_range, other=0.0).to(tl.float32)
-    middle_start, middle_end, edge, is_edge = split_at_16(start, start + tl.where(counts, cols, 0))
+    chosen = tl.load(pointers_at(logits, row, row_start(row, skew) + target), counts & in_range, other=0.0)
+    if partials_ptr is None:
+        is_read = counts if BLOCK_ROWS == 1 else row < rows
+        row_max, denominator, row_sum = absorb_span(logits, row, is_read, positions, cols, skew, BLOCK_COLS)
+    else:
+        row_max, denominator, row_sum = merge_spans(partials_ptr, row, rows, splits, BLOCK_COLS)
 
-    # The peak starts finite, or a block of masked logits would give exp(-inf - -inf).
-    peak, zero = tl.full([BLOCK_ROWS, 1], -3.4028234e38, tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
-    peak, sum_exp, sum_logits = absorb_logits(logits_ptr + edge, is_edge, peak, zero, zero)
-    for step in range(0, cols, BLOCK_COLS):
-        at = middle_start + step + tl.arange(0, BLOCK_COLS)[None, :]
-        peak, sum_exp, sum_logits = absorb_logits(logits_ptr + at, at < middle_end, peak, sum_exp, sum_logits)
-
-    # Adding the peak to the logarithm would round away its last digits, so the two stay apart.
-    log_sum, below_peak = tl.log(sum_exp), peak - chosen
+    # The log-sum-exp is the max plus this logarithm. Adding them would round away its last digits, so they stay apart.
+    log_sum, below_max = tl.log(denominator), row_max - chosen
     if smoothing is not None:
-        below_peak = (1 - smoothing) * below_peak + smoothing * (peak - sum_logits / cols)
-    tl.store(loss_ptr + row, tl.where(counts, log_sum + below_peak, 0.0), row < rows)
-    tl.store(stats_ptr + 2 * row, peak, row < rows)
+        below_max = (1 - smoothing) * below_max + smoothing * (row_max - row_sum / cols)
+    loss = tl.where(counts, log_sum + below_max, 0.0)
+    if REDUCTION == "none":
+        tl.store(loss_ptr + row, loss, row < rows)
+    else:
+        store_reduced(loss_ptr, share_ptr, loss, counts, REDUCTION)
+    tl.store(stats_ptr + 2 * row, row_max, row < rows)
     tl.store(stats_ptr + 2 * row + 1, log_sum, row < rows)
     tl.device_assert(in_range | (target == ignore_index), "target must be a class or ignore_index")
 
@@ -94,67 +97,65 @@ def cross_entropy_kernel(
 @triton.jit
 def reduce_losses_kernel(
     out_ptr: tl.tensor, share_ptr: tl.tensor, loss_ptr: tl.tensor, target_ptr: tl.tensor, rows: tl.tensor,
-    ignore_index: tl.tensor, MEAN: tl.constexpr, BLOCK: tl.constexpr,
+    ignore_index: tl.tensor, REDUCTION: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program. It counts the rows that are not ignored here, so that the host never has to ask."""
-    total, count = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.int32)
+    """One program."""
+    losses, counts = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.int32)
     for block in range(tl.cdiv(rows, BLOCK)):
         row = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        total += tl.load(loss_ptr + row, row < rows, other=0.0).to(tl.float64)
-        count += (tl.load(target_ptr + row, row < rows, other=ignore_index) != ignore_index).to(tl.int32)
-    share = 1 / tl.sum(count.to(tl.float64))
-    tl.store(out_ptr, (tl.sum(total) * share if MEAN else tl.sum(total)).to(tl.float32))
-    tl.store(share_ptr, share.to(tl.float32))
+        losses += tl.load(loss_ptr + row, row < rows, other=0.0).to(tl.float64)
+        counts += (tl.load(target_ptr + row, row < rows, other=ignore_index) != ignore_index).to(tl.int32)
+    store_reduced(out_ptr, share_ptr, losses, counts, REDUCTION)
 
 
 @triton.jit
 def store_logits_gradient(
-    grad_ptr: tl.tensor, logits_ptr: tl.tensor, at: tl.tensor, mask: tl.tensor, terms: tl.tuple
+    grad_logits: tl.tuple, logits: tl.tuple, row: tl.tensor, at: tl.tensor, mask: tl.tensor, terms: tl.tuple
 ) -> None:
     """The gradient is the softmax, less the distribution that was wanted."""
-    counts, target_at, peak, log_sum, scale, on_target, on_others = terms
-    x = tl.load(logits_ptr + at, mask & counts).to(tl.float32)
-    grad = quick_exp(x - peak - log_sum) - tl.where(at == target_at, on_target, on_others)
-    tl.store(grad_ptr + at, tl.where(counts, scale * grad, 0.0), mask)
+    counts, target_at, row_max, log_sum, scale, on_target, on_others = terms
+    is_read = counts if row.shape[0] == 1 else row < logits.rows
+    x = tl.load(pointers_at(logits, row, at), mask & is_read).to(tl.float32)
+    grad = quick_exp(x - row_max - log_sum) - tl.where(at == target_at, on_target, on_others)
+    tl.store(
+        pointers_at(grad_logits, row, at), tl.where(counts, scale * grad, 0.0), mask & (row < logits.rows)
+    )
 
 
 @triton.jit
 def cross_entropy_backward_kernel(
-    grad_ptr: tl.tensor, logits_ptr: tl.tensor, gap: tl.tensor, target_ptr: tl.tensor, stats_ptr: tl.tensor,
-    grad_loss_ptr: tl.tensor, grad_loss_stride: tl.tensor, share_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    grad_logits: tl.tuple, logits: tl.tuple, skew: tl.tensor, target_ptr: tl.tensor, stats_ptr: tl.tensor,
+    grad_loss_ptr: tl.tensor, grad_loss_stride: tl.tensor, share_ptr: tl.tensor,
     ignore_index: tl.tensor, on_target: tl.tensor, on_others: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one chunk of its rows. `gap` elements lie between two rows of the logits."""
-    chunks = tl.cdiv(cols, BLOCK_COLS)
-    row = (tl.program_id(0) // chunks).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    chunk = (tl.program_id(0) % chunks).to(tl.int64)
-    target = tl.load(target_ptr + row, row < rows, other=ignore_index)
-    peak = tl.load(stats_ptr + 2 * row, row < rows)
-    log_sum = tl.load(stats_ptr + 2 * row + 1, row < rows)
-    scale = tl.load(grad_loss_ptr + row * grad_loss_stride, row < rows).to(tl.float32)
+    """A program takes one tile."""
+    rows, cols = logits.rows, logits.cols
+    row, split, positions = locate_span(cols, BLOCK_COLS, tl.cdiv(cols, BLOCK_COLS), skew, BLOCK_ROWS)
+    target = load_per_row(target_ptr + row, row < rows, ignore_index)
+    row_max = load_per_row(stats_ptr + 2 * row, row < rows, 0.0)
+    log_sum = load_per_row(stats_ptr + 2 * row + 1, row < rows, 0.0)
+    scale = load_per_row(grad_loss_ptr + row * grad_loss_stride, row < rows, 0.0).to(tl.float32)
     if share_ptr is not None:
         scale *= tl.load(share_ptr)
 
-    start, shifted_ptr = row * cols, logits_ptr + row * gap  # Now one offset serves both tensors.
-    terms = target != ignore_index, start + target, peak, log_sum, scale, on_target, on_others
-    middle_start, middle_end, edge, is_edge = split_at_16(start, start + cols)
-    at = middle_start + chunk * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
-    store_logits_gradient(grad_ptr, shifted_ptr, at, (row < rows) & (at < middle_end), terms)
-    if chunk == 0:
-        store_logits_gradient(grad_ptr, shifted_ptr, edge, (row < rows) & is_edge, terms)
+    terms = (
+        target != ignore_index,
+        row_start(row, skew) + target,
+        row_max,
+        log_sum,
+        scale,
+        on_target,
+        on_others,
+    )
+    first, end, edge, is_edge = positions
+    at = first + tl.arange(0, BLOCK_COLS)[None, :]
+    store_logits_gradient(grad_logits, logits, row, at, at < end, terms)
+    if skew is not None and split == 0:
+        store_logits_gradient(grad_logits, logits, row, edge, is_edge, terms)
 
 
 # ---- Launchers ----
-
-
-def _logits_tile(logits: Tensor) -> tuple[int, int]:
-    """(rows, columns). Short rows share a tile, and a long one takes several."""
-    block_cols, elements = max(next_power_of_2(logits.shape[1]), 32), 4096
-    if card_of(logits).interpreted:
-        elements = min(next_power_of_2(logits.shape[0]) * block_cols, 2**18)
-    block_cols = min(block_cols, elements)
-    return elements // block_cols, block_cols
 
 
 def _forward_outputs(
@@ -169,20 +170,26 @@ def _forward_outputs(
 def _forward(
     logits: Tensor, target: Tensor, dtype: torch.dtype, reduction: str, smoothing: float, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss; each row's peak and log(sum(exp(logits - peak))); and a row's share of the mean."""
+    """The loss; each row's max and log(sum(exp(logits - max))); and a row's share of the mean."""
     check_range_on_cpu("target", target, logits.shape[-1], ignore_index)
     loss, stats, share = _forward_outputs(logits, target, dtype, reduction)
-    logits, target = as_rows(logits), target.contiguous()
-    (rows, cols), (block_rows, block_cols) = logits.shape, _logits_tile(logits)
-    row_losses = loss if reduction == "none" else stats.new_empty(rows)
+    logits, target = flatten_rows(logits), target.contiguous()
+    tile, rows, skew = one_pass_tile(logits), len(logits), skew_for(logits, logits.stride(0))
+    splits, partials = tile.across, span_stats(logits, tile, target, ignore_index, with_sum=smoothing > 0)
+    if partials is not None:
+        tile = merging_tile(logits, splits_block(tile))
+    finishes = reduction == "none" or tile.down == 1
+    row_losses = loss if finishes else stats.new_empty(rows)
     launch(
-        cross_entropy_kernel, cdiv(rows, block_rows), row_losses, stats, logits, logits.stride(0), target,
-        rows, cols, ignore_index, smoothing or None, block_rows, block_cols, **WITH_ASSERTIONS,
+        cross_entropy_kernel, tile.down, row_losses, share, stats, as_skewed(logits, skew), skew, target,
+        partials, splits, ignore_index, smoothing or None, REDUCTION=reduction if finishes else "none",
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps, **WITH_ASSERTIONS,
     )  # fmt: skip
-    if reduction != "none":
+    if not finishes:
+        block = 1024 if rows <= 1024 else 8192
         launch(
-            reduce_losses_kernel, 1, loss, share, row_losses, target, rows, ignore_index, reduction == "mean",
-            4096, num_warps=16,
+            reduce_losses_kernel, 1, loss, share, row_losses, target, rows, ignore_index,
+            REDUCTION=reduction, BLOCK=block, num_warps=min(block // 128, 16),
         )  # fmt: skip
     return loss, stats, share
 
@@ -196,13 +203,14 @@ def _backward(
     logits: Tensor, target: Tensor, stats: Tensor, share: Tensor | None, grad_loss: Tensor,
     smoothing: float, ignore_index: int,
 ) -> Tensor:  # fmt: skip
-    grad, logits = _backward_output(logits), as_rows(logits)
-    (rows, cols), (block_rows, block_cols) = logits.shape, _logits_tile(logits)
+    grad, logits = _backward_output(logits), flatten_rows(logits)
+    (rows, cols), tile = logits.shape, logits_gradient_tile(logits)
     grad_loss, on_others = grad_loss.expand(target.shape).reshape(rows), smoothing / max(cols, 1)
+    skew = skew_for(logits, cols)
     launch(
-        cross_entropy_backward_kernel, cdiv(rows, block_rows) * cdiv(cols, block_cols), grad, logits,
-        logits.stride(0) - cols, target.contiguous(), stats.contiguous(), grad_loss, grad_loss.stride(0), share,
-        rows, cols, ignore_index, 1 - smoothing + on_others, on_others, block_rows, block_cols,
+        cross_entropy_backward_kernel, tile.programs, as_skewed(grad.view(rows, cols), skew), as_skewed(logits, skew),
+        skew, target.contiguous(), stats.contiguous(), grad_loss, grad_loss.stride(0), share, ignore_index,
+        1 - smoothing + on_others, on_others, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return grad
 

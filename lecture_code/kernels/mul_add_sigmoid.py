@@ -6,6 +6,8 @@ Counted in tensors the size of `out`, and with all three of that size, eager PyT
 read 5 and write 3. The fused kernel reads 3 and writes 1. With a vector `w` and `b`, it is 3 and 3 against 1 and 1.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
-from lecture_code.kernels.parts.tiling import cover
+from lecture_code.kernels.parts.matmul import as_matrix, load_matrix, store_matrix
+from lecture_code.kernels.parts.partial_sums import add_all_partials, new_partials, store_column_sums
+from lecture_code.kernels.parts.tiling_rows import column_sums_tile, pointwise_tile
 from lecture_code.kernels.support import (
     check_tensors,
     flatten_rows,
@@ -32,48 +36,53 @@ def mul_add_sigmoid_reference(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
 
 
 @triton.jit
-def load_strided(
-    ptr: tl.tensor, strides: tl.tuple, row: tl.tensor, col: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    # Broadcasting is a stride of 0: every row, or every column, reads the same memory.
-    return tl.load(ptr + row * strides[0] + col * strides[1], mask).to(tl.float32)
+def mul_add_sigmoid_kernel(
+    out: tl.tuple, x: tl.tuple, w: tl.tuple, b: tl.tuple, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr
+) -> None:
+    """Broadcasting is a stride of 0: every row, or every column, reads the same memory."""
+    row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
+    z = load_matrix(x, row, col).to(tl.float32) * load_matrix(w, row, col) + load_matrix(b, row, col)
+    store_matrix(out, row, col, tl.sigmoid(z))
 
 
 @triton.jit
-def mul_add_sigmoid_kernel(
-    x_ptr: tl.tensor, x_strides: tl.tuple, w_ptr: tl.tensor, w_strides: tl.tuple,
-    b_ptr: tl.tensor, b_strides: tl.tuple, out_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+def store_gradient(
+    ptr: tl.tensor, grad: tl.tensor, row: tl.tensor, col: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    SUM: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
-    mask = (row < rows) & (col < cols)
-    x = load_strided(x_ptr, x_strides, row, col, mask)
-    w = load_strided(w_ptr, w_strides, row, col, mask)
-    b = load_strided(b_ptr, b_strides, row, col, mask)
-    tl.store(out_ptr + row * cols + col, tl.sigmoid(x * w + b), mask)
+    """An input that was broadcast gets the sum of its copies' gradients, and this tile stores its part of that."""
+    if SUM == "down":
+        store_column_sums(ptr, grad, row, col, rows, cols)
+    elif SUM == "across":
+        part = (tl.program_id(0) % ((cols - 1) // grad.shape[1] + 1)).to(tl.int64)
+        tl.store(ptr + part * rows + row, tl.sum(grad, axis=1, keep_dims=True), row < rows)
+    elif SUM == "both":
+        tl.store(ptr + tl.program_id(0), tl.sum(grad))
+    elif ptr is not None:
+        tl.store(ptr + row * cols + col, grad, (row < rows) & (col < cols))
 
 
 @triton.jit
 def mul_add_sigmoid_backward_kernel(
-    grad_out_ptr: tl.tensor, grad_out_strides: tl.tuple, out_ptr: tl.tensor, out_strides: tl.tuple,
-    x_ptr: tl.tensor, x_strides: tl.tuple, w_ptr: tl.tensor, w_strides: tl.tuple,
-    grad_x_ptr: tl.tensor, grad_w_ptr: tl.tensor, grad_b_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    out: tl.tuple, grad_out: tl.tuple, x: tl.tuple, w: tl.tuple,
+    grad_x_ptr: tl.tensor, grad_w_ptr: tl.tensor, grad_b_ptr: tl.tensor,
+    SUM_X: tl.constexpr, SUM_W: tl.constexpr, SUM_B: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
-    mask = (row < rows) & (col < cols)
-    out = load_strided(out_ptr, out_strides, row, col, mask)
-    grad_z = load_strided(grad_out_ptr, grad_out_strides, row, col, mask) * out * (1 - out)
-    index = row * cols + col
-    tl.store(grad_x_ptr + index, grad_z * load_strided(w_ptr, w_strides, row, col, mask), mask)
-    tl.store(grad_w_ptr + index, grad_z * load_strided(x_ptr, x_strides, row, col, mask), mask)
-    tl.store(grad_b_ptr + index, grad_z, mask)
+    row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
+    gate = load_matrix(out, row, col).to(tl.float32)
+    grad_z = load_matrix(grad_out, row, col) * gate * (1 - gate)
+    grad_x, grad_w = grad_z * load_matrix(w, row, col), grad_z * load_matrix(x, row, col)
+    store_gradient(grad_x_ptr, grad_x, row, col, out.rows, out.cols, SUM_X)
+    store_gradient(grad_w_ptr, grad_w, row, col, out.rows, out.cols, SUM_W)
+    store_gradient(grad_b_ptr, grad_z, row, col, out.rows, out.cols, SUM_B)
 
 
 # ---- Formulas, for higher derivatives ----
 
 
-def _backward_formula(grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _backward_formula(
+    grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     grad_z = torch.ops.aten.sigmoid_backward(grad_out, out)
     return grad_z * w, grad_z * x, grad_z
 
@@ -81,22 +90,8 @@ def _backward_formula(grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor) -> tu
 # ---- Launchers ----
 
 
-def _launch_elementwise(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
-    """Pass each input as a pointer and two strides, broadcast to the outputs' shape."""
-    matrices = [flatten_rows(tensor.expand_as(outputs[0])) for tensor in inputs]
-    rows, cols = matrices[0].shape
-    tile = cover(rows, cols, elements=2048, max_cols=1024)
-    pointers_and_strides = [argument for matrix in matrices for argument in (matrix, matrix.stride())]
-    launch(
-        kernel,
-        tile.programs,
-        *pointers_and_strides,
-        *outputs,
-        rows,
-        cols,
-        BLOCK_ROWS=tile.rows,
-        BLOCK_COLS=tile.cols,
-    )
+def _broadcast(out: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [flatten_rows(tensor.expand_as(out)) for tensor in (out, *tensors)]
 
 
 def _forward_output(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
@@ -106,18 +101,60 @@ def _forward_output(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
 @opaque(_forward_output, formula=mul_add_sigmoid_reference)
 def _forward(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     out = _forward_output(x, w, b)
-    _launch_elementwise(mul_add_sigmoid_kernel, (x, w, b), (out,))
+    tile = pointwise_tile(*(matrices := _broadcast(out, x, w, b)))
+    launch(
+        mul_add_sigmoid_kernel, tile.programs, *map(as_matrix, matrices),
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+    )  # fmt: skip
     return out
 
 
-def _backward_outputs(grad_out: Tensor, out: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return out.new_empty(out.shape), out.new_empty(out.shape), out.new_empty(out.shape)
+def _summed_way(shape: Sequence[int], out: Tensor) -> str | None:
+    """Which way the kernel sums the gradient of an input of this shape, with `out` flattened to a matrix."""
+    down = math.prod(shape[:-1]) == 1 and math.prod(out.shape[:-1]) != 1
+    across = math.prod(shape[-1:]) == 1 and math.prod(out.shape[-1:]) != 1
+    return "both" if down and across else "down" if down else "across" if across else None
+
+
+def _new_gradient(shape: Sequence[int], dtype: torch.dtype | None, out: Tensor) -> Tensor:
+    """An input that was broadcast over only some of the leading dimensions leaves that sum to autograd."""
+    if dtype is None:
+        return out.new_empty(0)
+    leading = shape[:-1] if math.prod(shape[:-1]) == 1 else out.shape[:-1]
+    last = shape[-1:] or (1,) * min(len(leading), 1)
+    return out.new_empty(
+        (*leading, *last), dtype=dtype if math.prod(leading) == math.prod(shape[:-1]) else out.dtype
+    )
+
+
+def _backward_outputs(
+    grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor, b_shape: Sequence[int], *dtypes: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    shapes = x.shape, w.shape, b_shape
+    grad_x, grad_w, grad_b = (_new_gradient(*each, out) for each in zip(shapes, dtypes, strict=True))
+    return grad_x, grad_w, grad_b
 
 
 @opaque(_backward_outputs, formula=_backward_formula)
-def _backward(grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    grads = _backward_outputs(grad_out, out)
-    _launch_elementwise(mul_add_sigmoid_backward_kernel, (grad_out, out, x, w), grads)
+def _backward(
+    grad_out: Tensor, out: Tensor, x: Tensor, w: Tensor, b_shape: Sequence[int],
+    x_dtype: torch.dtype | None, w_dtype: torch.dtype | None, b_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """A gradient without a dtype is not wanted, and is left empty."""
+    shapes, dtypes = (x.shape, w.shape, b_shape), (x_dtype, w_dtype, b_dtype)
+    grads = _backward_outputs(grad_out, out, x, w, b_shape, *dtypes)
+    ways = [dtype and _summed_way(shape, out) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    matrices = _broadcast(out, grad_out, x, w)
+    tile = (column_sums_tile if "down" in ways else pointwise_tile)(*matrices)
+    parts = {None: 1, "down": tile.down, "across": tile.across, "both": tile.programs}
+    partials = [
+        dtype and new_partials(grad, parts[way]) for grad, way, dtype in zip(grads, ways, dtypes, strict=True)
+    ]
+    launch(
+        mul_add_sigmoid_backward_kernel, tile.programs, *map(as_matrix, matrices), *partials,
+        SUM_X=ways[0], SUM_W=ways[1], SUM_B=ways[2], BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+    )  # fmt: skip
+    add_all_partials(list(zip(grads, partials, strict=True)))
     return grads
 
 
@@ -129,14 +166,17 @@ class MulAddSigmoid(FusedFunction):
     def forward(ctx: Any, x: Tensor, w: Tensor, b: Tensor) -> Tensor:
         out = _forward(x, w, b)
         ctx.save_for_backward(out, x, w)
-        ctx.shapes = x.shape, w.shape, b.shape
+        ctx.b_shape, ctx.b_dtype = tuple(b.shape), b.dtype
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        # An input that was broadcast gets the sum of its copies' gradients.
-        results = zip(_backward(grad_out, *ctx.saved_tensors), ctx.shapes, ctx.needs_input_grad, strict=True)
-        return tuple(grad.sum_to_size(shape) if needed else None for grad, shape, needed in results)
+        (out, x, w), (for_x, for_w, for_b) = ctx.saved_tensors, ctx.needs_input_grad
+        grad_x, grad_w, grad_b = _backward(
+            grad_out, out, x, w, ctx.b_shape,
+            x.dtype if for_x else None, w.dtype if for_w else None, ctx.b_dtype if for_b else None,
+        )  # fmt: skip
+        return grad_x if for_x else None, grad_w if for_w else None, grad_b if for_b else None
 
 
 @planned

@@ -15,10 +15,14 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
-from lecture_code.kernels.support import as_rows, cdiv, check_number, check_tensors, launch, next_power_of_2
-
-SHORT_ROW = 2048  # Rows up to this long are taken a tile at a time.
-CHUNK = 8192  # Longer ones are cut into pieces of this size. Many brief programs keep memory busier than a few loops.
+from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
+from lecture_code.kernels.parts.tiling_rows import row_sum_tile
+from lecture_code.kernels.support import (
+    check_number,
+    check_tensors,
+    flatten_rows,
+    launch,
+)
 
 
 def row_sum_reference(x: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
@@ -37,26 +41,30 @@ def load_scaled(pointers: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tl.te
 
 @triton.jit
 def short_rows_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, x_stride: tl.tensor,
-    scale: tl.tensor, shift: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, x_stride: tl.tensor, col_stride: tl.tensor,
+    chunks: tl.tensor, scale: tl.tensor, shift: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums BLOCK_ROWS whole rows."""
-    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    col = tl.arange(0, BLOCK_COLS)
+    """One program sums BLOCK_ROWS whole rows or, of a transposed matrix, one of their `chunks` pieces."""
+    tile_row, chunk = (tl.program_id(0) // chunks).to(tl.int64), (tl.program_id(0) % chunks).to(tl.int64)
+    row = tile_row * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    col = chunk * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
     mask = (row < rows)[:, None] & (col < cols)[None, :]
-    tile = load_scaled(x_ptr + row[:, None] * x_stride + col[None, :], mask, scale)
-    tl.store(out_ptr + row, tl.sum(tile, axis=1) + shift, row < rows)
+    tile = load_scaled(x_ptr + row[:, None] * x_stride + col[None, :] * col_stride, mask, scale)
+    tl.store(
+        out_ptr + chunk * rows + row, tl.sum(tile, axis=1) + tl.where(chunk == 0, shift, 0.0), row < rows
+    )
 
 
 @triton.jit
 def long_rows_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, cols: tl.tensor, x_stride: tl.tensor, chunks: tl.tensor,
-    scale: tl.tensor, shift: tl.tensor, BLOCK: tl.constexpr,
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, x_stride: tl.tensor, lead: tl.tensor,
+    chunks: tl.tensor, scale: tl.tensor, shift: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums one of a row's `chunks` pieces."""
+    """One program sums one of a row's `chunks` pieces. x starts `lead` elements after a multiple of 16 bytes."""
     row, chunk = (tl.program_id(0) // chunks).to(tl.int64), (tl.program_id(0) % chunks).to(tl.int64)
-    start = row * x_stride + chunk * BLOCK
-    end = tl.minimum(start + BLOCK, row * x_stride + cols)
+    x_ptr, row_start = tl.multiple_of(x_ptr - lead, 16), row * x_stride + lead
+    start = row_start + chunk * BLOCK
+    end = tl.minimum(start + BLOCK, row_start + cols)
 
     # A 16-byte load must start at a multiple of 16 bytes, and a row of odd width does not. So one load takes
     # the aligned middle of the piece, and another the few elements before and after it.
@@ -65,7 +73,7 @@ def long_rows_kernel(
 
     edges = load_scaled(x_ptr + edge, is_edge, scale)
     values = load_scaled(x_ptr + middle, middle < middle_end, scale)
-    tl.store(out_ptr + tl.program_id(0), tl.sum(values) + tl.sum(edges) + shift)
+    tl.store(out_ptr + chunk * rows + row, tl.sum(values) + tl.sum(edges) + tl.where(chunk == 0, shift, 0.0))
 
 
 # ---- Formulas, for higher derivatives ----
@@ -78,27 +86,6 @@ def forward_formula(x: Tensor, dtype: torch.dtype, scale: float, shift: float) -
 # ---- Launchers ----
 
 
-def _sum_rows(x: Tensor, out: Tensor, scale: float, shift: float) -> None:
-    rows, cols = x.shape
-    block, chunks = min(next_power_of_2(cols), CHUNK), cdiv(cols, CHUNK)
-    if cols <= SHORT_ROW:
-        block_rows = cdiv(1024, block)
-        warps = max(min(block_rows, 4), block // 1024)  # A warp that has a row to itself needs no barrier.
-        launch(
-            short_rows_kernel, cdiv(rows, block_rows), x, out, rows, cols, x.stride(0), scale, shift,
-            block_rows, block, num_warps=warps,
-        )  # fmt: skip
-        return
-
-    sums = out if chunks == 1 else x.new_empty(rows, chunks, dtype=torch.float32)
-    launch(
-        long_rows_kernel, rows * chunks, x, sums, cols, x.stride(0), chunks, scale, shift if chunks == 1 else 0.0,
-        block, num_warps=block // 512,  # With 16 elements, a thread has all its loads in flight at once.
-    )  # fmt: skip
-    if chunks > 1:  # Programs cannot wait for one another, so a second launch adds up their results.
-        _sum_rows(sums, out, 1.0, shift)
-
-
 def forward_output(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=dtype)
 
@@ -106,9 +93,21 @@ def forward_output(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
 @opaque(forward_output, formula=forward_formula)
 def _forward(x: Tensor, dtype: torch.dtype, scale: float, shift: float) -> Tensor:
     out = forward_output(x, dtype)
-    if out.numel() > 0:
-        _sum_rows(as_rows(x), out, scale, shift)
-    return out
+    x = flatten_rows(x)
+    tile = row_sum_tile(x)
+    chunks = max(tile.across, 1)  # An empty row still gets its shift.
+    partials, programs = new_partials(out, chunks), tile.down * chunks
+    if tile.rows == 1 and tile.cols > 2048 and x.stride(1) == 1:
+        launch(
+            long_rows_kernel, programs, x, partials, *x.shape, x.stride(0), x.data_ptr() % 16 // x.itemsize, chunks,
+            scale, shift, BLOCK=tile.cols, num_warps=tile.warps,
+        )  # fmt: skip
+    else:
+        launch(
+            short_rows_kernel, programs, x, partials, *x.shape, *x.stride(), chunks, scale, shift,
+            BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+        )  # fmt: skip
+    return add_partials(out, partials)
 
 
 # ---- Autograd ----
@@ -126,7 +125,7 @@ class RowSum(FusedFunction):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         # All of a row's elements get the same gradient. A stride of 0 says so, and no kernel has to write it.
-        grad_row = (grad_out * ctx.scale).to(ctx.dtype)
+        grad_row = (grad_out if ctx.scale == 1 else grad_out * ctx.scale).to(ctx.dtype)
         return grad_row.unsqueeze(-1).expand(ctx.shape), None, None, None, None
 
 

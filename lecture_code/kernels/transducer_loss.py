@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.cross_entropy import REDUCTIONS, absorb_logits, quick_exp
+from lecture_code.kernels.cross_entropy import REDUCTIONS
 from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
@@ -29,6 +29,7 @@ from lecture_code.kernels.parts.lattices import (
     lattice_spans,
     load_span,
 )
+from lecture_code.kernels.parts.online_softmax import absorb_logits, quick_exp
 from lecture_code.kernels.parts.tiling import Tile, block_for, tile_for
 from lecture_code.kernels.support import as_rows, cdiv, check_tensors, launch, next_power_of_2
 

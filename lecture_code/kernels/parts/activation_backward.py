@@ -11,8 +11,8 @@ from lecture_code.kernels.parts.activations import gelu_slope
 from lecture_code.kernels.parts.dispatch import opaque
 from lecture_code.kernels.parts.dropout import as_dropout, dropout_formula, dropout_gain, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, as_matrix, load_matrix
-from lecture_code.kernels.parts.partial_sums import add_partials
-from lecture_code.kernels.parts.tiling import tile_for
+from lecture_code.kernels.parts.partial_sums import add_partials, new_partials, store_column_sums
+from lecture_code.kernels.parts.tiling_rows import column_sums_tile
 from lecture_code.kernels.support import flatten_rows, launch, tile_indices
 
 
@@ -37,11 +37,8 @@ def activation_backward_kernel(
             grad *= gelu_slope(z)
     tl.store(grad_z_ptr + row * cols + col, grad, (row < rows) & (col < cols))
 
-    # The bias was added to every row, so its gradient is a sum over rows. This tile stores a partial sum.
-    if partials_ptr is not None:
-        part = tl.program_id(0) // tl.cdiv(cols, BLOCK_COLS)
-        partial = tl.sum(tl.where(row < rows, grad, 0.0), axis=0, keep_dims=True)
-        tl.store(partials_ptr + part.to(tl.int64) * cols + col, partial, col < cols)
+    # The bias was added to every row, so its gradient is a sum over rows.
+    store_column_sums(partials_ptr, grad, row, col, rows, cols)
 
 
 def activation_backward_formula(
@@ -79,12 +76,12 @@ def activation_backward(
     """
     grad_z, grad_bias = activation_backward_outputs(grad_out, dtype, bias_dtype)
     grad_out, saved = flatten_rows(grad_out), None if saved is None else flatten_rows(saved)
-    rows, cols = grad_out.shape
-    tile = tile_for(grad_out, rows, cols, elements=4096, max_cols=64)  # Tall tiles leave few partial sums.
-    partials = None if bias_dtype is None else grad_z.new_empty(tile.down, cols, dtype=torch.float32)
+    tile = column_sums_tile(grad_out, saved)
+    partials = None if bias_dtype is None else new_partials(grad_bias, tile.down)
     launch(
         activation_backward_kernel, tile.programs, grad_z, partials, as_matrix(grad_out), as_matrix(saved),
         None if bias is None else bias.contiguous(), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
-        ACTIVATION=activation, FROM_OUTPUT=from_output, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
+        ACTIVATION=activation, FROM_OUTPUT=from_output,
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return grad_z, grad_bias if partials is None else add_partials(grad_bias, partials)

@@ -3,12 +3,24 @@
 A second launch adds these, and unlike atomics it adds them in the same order every time.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.tiling import partials_tile
+from lecture_code.kernels.parts.tiling_rows import partial_sums_tile
 from lecture_code.kernels.support import launch
+
+
+@triton.jit
+def store_column_sums(
+    partials_ptr: tl.tensor, tile: tl.tensor, row: tl.tensor, col: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> None:
+    """Store a tile's part of a sum over all rows, in partials [tiles down, cols]. Tiles are numbered row by row."""
+    if partials_ptr is not None:
+        partial = tl.sum(tl.where(row < rows, tile, 0.0), axis=0, keep_dims=True)
+        part = (tl.program_id(0) // ((cols - 1) // tile.shape[1] + 1)).to(tl.int64)
+        tl.store(partials_ptr + part * cols + col, partial, col < cols)
 
 
 @triton.jit
@@ -26,22 +38,39 @@ def sum_partials(
 
 @triton.jit
 def add_partials_kernel(
-    out_ptr: tl.tensor, partials_ptr: tl.tensor, bias_ptr: tl.tensor, parts: tl.tensor, size: tl.tensor,
+    out_ptrs: tl.tuple, partials_ptrs: tl.tuple, bias_ptr: tl.tensor, parts: tl.tensor, size: tl.tensor,
     cols: tl.tensor, BLOCK_PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = sum_partials(partials_ptr, index, parts, size, BLOCK_PARTS)
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + index % cols).to(tl.float32)
-    tl.store(out_ptr + index, total, index < size)
+    index = (tl.program_id(0) // len(out_ptrs)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    for which in tl.static_range(len(out_ptrs)):
+        if tl.program_id(0) % len(out_ptrs) == which:
+            total = sum_partials(partials_ptrs[which], index, parts, size, BLOCK_PARTS)
+            if bias_ptr is not None:
+                total += tl.load(bias_ptr + index % cols).to(tl.float32)
+            tl.store(out_ptrs[which] + index, total, index < size)
+
+
+def new_partials(out: Tensor, parts: int) -> Tensor:
+    """Room for so many partial sums of `out`. A single one is the sum itself: it goes to `out`, and saves a launch."""
+    return out if parts == 1 else out.new_empty((parts, *out.shape), dtype=torch.float32)
 
 
 def add_partials(out: Tensor, partials: Tensor, bias: Tensor | None = None) -> Tensor:
     """out = partials.sum(0) + bias, in out's dtype. All three are contiguous, and `partials` is [parts, *out.shape]."""
-    parts, size = partials.shape[0], out.numel()
-    tile = partials_tile(out, parts, size)
-    launch(
-        add_partials_kernel, tile.across, out, partials, bias, parts, size, 1 if bias is None else bias.numel(),
-        BLOCK_PARTS=tile.rows, BLOCK=tile.cols, num_warps=tile.warps,
-    )  # fmt: skip
+    add_all_partials([(out, partials)], bias)
     return out
+
+
+def add_all_partials(pairs: list[tuple[Tensor, Tensor | None]], bias: Tensor | None = None) -> None:
+    """`add_partials` for each `out` that has partial sums. Those of one size share a launch."""
+    groups: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
+    for out, partials in pairs:
+        if partials is not None and partials is not out:
+            groups.setdefault((len(partials), out.numel()), []).append((out, partials))
+    for (parts, size), group in groups.items():
+        outs, sums = zip(*group, strict=True)
+        tile = partial_sums_tile(outs[0], parts, size)
+        launch(
+            add_partials_kernel, len(group) * tile.across, outs, sums, bias, parts, size,
+            1 if bias is None else bias.numel(), BLOCK_PARTS=tile.rows, BLOCK=tile.cols, num_warps=tile.warps,
+        )  # fmt: skip

@@ -71,7 +71,7 @@ def cross_entropy_kernel(
     """A program walks over its rows, unless an earlier launch has. It can reduce the losses if it has all the rows."""
     rows, cols = logits.rows, logits.cols
     row, _, positions = locate_span(cols, 0, 1, skew, BLOCK_ROWS)
-    target = load_per_row(target_ptr + row, row < rows, ignore_index)
+    target = load_per_row(target_ptr, 1, row, rows, ignore_index)
     counts, in_range = target != ignore_index, (target >= 0) & (target < cols)
     chosen = tl.load(pointers_at(logits, row, row_start(row, skew) + target), counts & in_range, other=0.0)
     if partials_ptr is None:
@@ -132,10 +132,10 @@ def cross_entropy_backward_kernel(
     """A program takes one tile."""
     rows, cols = logits.rows, logits.cols
     row, split, positions = locate_span(cols, BLOCK_COLS, tl.cdiv(cols, BLOCK_COLS), skew, BLOCK_ROWS)
-    target = load_per_row(target_ptr + row, row < rows, ignore_index)
-    row_max = load_per_row(stats_ptr + 2 * row, row < rows, 0.0)
-    log_sum = load_per_row(stats_ptr + 2 * row + 1, row < rows, 0.0)
-    scale = load_per_row(grad_loss_ptr + row * grad_loss_stride, row < rows, 0.0).to(tl.float32)
+    target = load_per_row(target_ptr, 1, row, rows, ignore_index)
+    row_max = load_per_row(stats_ptr, 2, row, rows, 0.0)
+    log_sum = load_per_row(stats_ptr + 1, 2, row, rows, 0.0)
+    scale = load_per_row(grad_loss_ptr, grad_loss_stride, row, rows, 0.0).to(tl.float32)
     if share_ptr is not None:
         scale *= tl.load(share_ptr)
 

@@ -142,7 +142,7 @@ def long_softmax_backward_kernel(
 
 def long_softmax_backward_(grad_x: Tensor, out: Tensor, grad_out: Tensor) -> None:
     tile, (rows, cols) = spans_tile(out, grad_out), out.shape
-    skew = skew_for(out, cols)
+    skew = skew_for(grad_out, cols)
     arguments = as_skewed(out, skew), as_skewed(grad_out, skew), skew, span_of(tile, cols), tile.across
     constants = {"BLOCK_ROWS": tile.rows, "BLOCK_COLS": tile.cols, "num_warps": tile.warps}
     weighted = total = None

@@ -66,7 +66,7 @@ def span_stats_kernel(
     row, split, positions = locate_span(x.cols, span, splits, skew, BLOCK_ROWS)
     is_read = row < x.rows
     if target_ptr is not None and BLOCK_ROWS == 1:
-        is_read = load_per_row(target_ptr + row, is_read, ignore_index) != ignore_index
+        is_read = load_per_row(target_ptr, 1, row, x.rows, ignore_index) != ignore_index
     row_max, denominator, row_sum = absorb_span(x, row, is_read, positions, span, skew, BLOCK_COLS)
     pointers = partials_ptr + row * 3 * splits + split
     tl.store(pointers, row_max, row < x.rows)

@@ -26,7 +26,7 @@ def skew_for(x: Tensor, stride: int) -> int | None:
 
 def as_skewed(x: Tensor, skew: int | None) -> Any:
     """A `Matrix` that is indexed by row and position."""
-    return as_matrix(x)._replace(row_stride=x.stride(0) - (skew or 0))
+    return as_matrix(x)._replace(row_stride=x.stride(0) - (skew or 0) * x.stride(1))
 
 
 def span_of(tile: Tile, cols: int) -> int:
@@ -64,7 +64,9 @@ def pointers_at(matrix: tl.tuple, row: tl.tensor, at: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_per_row(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """A column vector. Loaded as one, it would be loaded again for each column that a thread holds."""
-    count: tl.constexpr = pointers.shape[0]
-    return tl.load(tl.reshape(pointers, [count]), tl.reshape(mask, [count]), other=other)[:, None]
+def load_per_row(
+    ptr: tl.tensor, stride: tl.tensor, row: tl.tensor, rows: tl.tensor, other: tl.tensor
+) -> tl.tensor:
+    """One number a row. Loaded as a column vector, it would be loaded again for each column that a thread holds."""
+    index = tl.reshape(row, [row.shape[0]])
+    return tl.load(ptr + index * stride, index < rows, other=other)[:, None]

@@ -17,8 +17,8 @@ from lecture_code.kernels.support import tile_indices
 @triton.jit
 def load_normalised(x: tl.tuple, stats_ptr: tl.tensor, row: tl.tensor, col: tl.tensor) -> tl.tensor:
     """x̂ = (x - mean) * rstd, and rstd."""
-    mean = load_per_row(stats_ptr + 2 * row, row < x.rows, 0.0)
-    rstd = load_per_row(stats_ptr + 2 * row + 1, row < x.rows, 0.0)
+    mean = load_per_row(stats_ptr, 2, row, x.rows, 0.0)
+    rstd = load_per_row(stats_ptr + 1, 2, row, x.rows, 0.0)
     return (load_matrix(x, row, col).to(tl.float32) - mean) * rstd, rstd
 
 

@@ -27,7 +27,7 @@ from lecture_code.kernels.parts.spans import (
     skew_for,
     splits_block,
 )
-from lecture_code.kernels.parts.tiling_rows import logits_gradient_tile, merging_tile, one_pass_tile
+from lecture_code.kernels.parts.tiling_rows import logits_gradient_tile, losses_tile, merging_tile
 from lecture_code.kernels.support import (
     check_number,
     check_shape,
@@ -174,7 +174,7 @@ def _forward(
     check_range_on_cpu("target", target, logits.shape[-1], ignore_index)
     loss, stats, share = _forward_outputs(logits, target, dtype, reduction)
     logits, target = flatten_rows(logits), target.contiguous()
-    tile, rows, skew = one_pass_tile(logits), len(logits), skew_for(logits, logits.stride(0))
+    tile, rows, skew = losses_tile(logits), len(logits), skew_for(logits, logits.stride(0))
     splits, partials = tile.across, span_stats(logits, tile, target, ignore_index, with_sum=smoothing > 0)
     if partials is not None:
         tile = merging_tile(logits, splits_block(tile))

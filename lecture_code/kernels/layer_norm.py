@@ -15,11 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.alignment import aligned_like_rows
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
 from lecture_code.kernels.parts.partial_sums import add_all_partials, new_partials
 from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.parts.tiling_rows import norm_backward_tiles, whole_rows_tile
+from lecture_code.kernels.parts.tiling_rows import is_small, norm_backward_tiles, whole_rows_tile
 from lecture_code.kernels.parts.two_way_norm import load_normalised, two_way_norm_backward_kernel
 from lecture_code.kernels.support import (
     check_number,
@@ -57,15 +58,16 @@ def load_affine(weight_ptr: tl.tensor, bias_ptr: tl.tensor, col: tl.tensor, cols
 @triton.jit
 def layer_norm_kernel(
     out_ptr: tl.tensor, total_ptr: tl.tensor, stats_ptr: tl.tensor, source: tl.tuple, residual: tl.tuple,
-    weight_ptr: tl.tensor, bias_ptr: tl.tensor, eps: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    weight_ptr: tl.tensor, bias_ptr: tl.tensor, eps: tl.tensor,
+    LOAD_EARLY: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, cols = source.rows, source.cols
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    col = tl.arange(0, BLOCK_COLS)[None, :]
+    col = aligned_like_rows(tl.arange(0, BLOCK_COLS)[None, :], cols)
     mask = (row < rows) & (col < cols)
 
     x = load_matrix(source, row, col).to(tl.float32)
-    if BLOCK_COLS <= 8192:  # While there are registers to spare, these loads share x's wait for memory.
+    if LOAD_EARLY:  # These loads then share x's wait for memory, but take up registers meanwhile.
         weight, bias = load_affine(weight_ptr, bias_ptr, col, cols)
     if residual is not None:
         x += load_matrix(residual, row, col).to(tl.float32)
@@ -80,7 +82,7 @@ def layer_norm_kernel(
     centred = tl.where(mask, x - mean, 0.0)
     rstd = tl.rsqrt(tl.sum(centred * centred, axis=1, keep_dims=True) / cols + eps)
 
-    if BLOCK_COLS > 8192:
+    if not LOAD_EARLY:
         weight, bias = load_affine(weight_ptr, bias_ptr, col, cols)
     tl.store(out_ptr + row * cols + col, centred * rstd * weight + bias, mask)
     if stats_ptr is not None:
@@ -95,7 +97,8 @@ def layer_norm_backward_kernel(
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every row adds to the gradients of weight and bias. A program walks over many rows, and stores partial sums."""
-    rows, cols, col = x.rows, x.cols, tl.arange(0, BLOCK_COLS)[None, :]
+    rows, cols = x.rows, x.cols
+    col = aligned_like_rows(tl.arange(0, BLOCK_COLS)[None, :], cols)
     weight = tl.load(weight_ptr + col, col < cols, other=0.0).to(tl.float32)
     weight_acc = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
     bias_acc = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
@@ -177,6 +180,7 @@ def _forward(
     launch(
         layer_norm_kernel, tile.programs, out, None if residual is None else total, stats if keep_stats else None,
         as_matrix(x), as_matrix(residual), weight.contiguous(), None if bias is None else bias.contiguous(), eps,
+        LOAD_EARLY=is_small(x, 16384) and tile.cols <= 8192,
         BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return out, total, stats

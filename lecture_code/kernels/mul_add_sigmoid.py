@@ -15,9 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.alignment import aligned_like_rows
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix, store_matrix
-from lecture_code.kernels.parts.partial_sums import add_all_partials, new_partials, store_column_sums
+from lecture_code.kernels.parts.partial_sums import (
+    add_all_partials,
+    new_partials,
+    rows_a_step,
+    store_column_sums,
+)
 from lecture_code.kernels.parts.tiling_rows import column_sums_tile, pointwise_tile
 from lecture_code.kernels.support import (
     check_tensors,
@@ -41,40 +47,55 @@ def mul_add_sigmoid_kernel(
 ) -> None:
     """Broadcasting is a stride of 0: every row, or every column, reads the same memory."""
     row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
+    col = aligned_like_rows(col, out.cols)
     z = load_matrix(x, row, col).to(tl.float32) * load_matrix(w, row, col) + load_matrix(b, row, col)
     store_matrix(out, row, col, tl.sigmoid(z))
 
 
 @triton.jit
-def store_gradient(
-    ptr: tl.tensor, grad: tl.tensor, row: tl.tensor, col: tl.tensor, rows: tl.tensor, cols: tl.tensor,
-    SUM: tl.constexpr,
-) -> None:  # fmt: skip
-    """An input that was broadcast gets the sum of its copies' gradients, and this tile stores its part of that."""
-    if SUM == "down":
-        store_column_sums(ptr, grad, row, col, rows, cols)
+def take_gradient(
+    ptr: tl.tensor, acc: tl.tensor, grad: tl.tensor, row: tl.tensor, col: tl.tensor, out: tl.tuple, SUM: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """An input that was broadcast gets the sum of its copies' gradients: "down" the columns, "across" or "both"."""
+    if SUM == "down" or SUM == "both":
+        acc += grad
     elif SUM == "across":
-        part = (tl.program_id(0) % ((cols - 1) // grad.shape[1] + 1)).to(tl.int64)
-        tl.store(ptr + part * rows + row, tl.sum(grad, axis=1, keep_dims=True), row < rows)
-    elif SUM == "both":
-        tl.store(ptr + tl.program_id(0), tl.sum(grad))
+        part = (tl.program_id(0) % ((out.cols - 1) // grad.shape[1] + 1)).to(tl.int64)
+        tl.store(ptr + part * out.rows + row, tl.sum(grad, axis=1, keep_dims=True), row < out.rows)
     elif ptr is not None:
-        tl.store(ptr + row * cols + col, grad, (row < rows) & (col < cols))
+        tl.store(ptr + row * out.cols + col, grad, (row < out.rows) & (col < out.cols))
+    return acc
+
+
+@triton.jit
+def store_summed(ptr: tl.tensor, acc: tl.tensor, col: tl.tensor, cols: tl.tensor, SUM: tl.constexpr) -> None:
+    if SUM == "down":
+        store_column_sums(ptr, acc, col, cols)
+    elif SUM == "both":
+        tl.store(ptr + tl.program_id(0), tl.sum(acc))
 
 
 @triton.jit
 def mul_add_sigmoid_backward_kernel(
     out: tl.tuple, grad_out: tl.tuple, x: tl.tuple, w: tl.tuple,
     grad_x_ptr: tl.tensor, grad_w_ptr: tl.tensor, grad_b_ptr: tl.tensor,
-    SUM_X: tl.constexpr, SUM_W: tl.constexpr, SUM_B: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    SUM_X: tl.constexpr, SUM_W: tl.constexpr, SUM_B: tl.constexpr, STAGES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
-    gate = load_matrix(out, row, col).to(tl.float32)
-    grad_z = load_matrix(grad_out, row, col) * gate * (1 - gate)
-    grad_x, grad_w = grad_z * load_matrix(w, row, col), grad_z * load_matrix(x, row, col)
-    store_gradient(grad_x_ptr, grad_x, row, col, out.rows, out.cols, SUM_X)
-    store_gradient(grad_w_ptr, grad_w, row, col, out.rows, out.cols, SUM_W)
-    store_gradient(grad_b_ptr, grad_z, row, col, out.rows, out.cols, SUM_B)
+    first_row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
+    col = aligned_like_rows(col, out.cols)
+    zeros = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
+    x_acc, w_acc, b_acc = zeros, zeros, zeros
+    for start in tl.range(0, out.rows, rows_a_step(tl.num_programs(0), out.cols, zeros), num_stages=STAGES):
+        row = first_row + start
+        gate = load_matrix(out, row, col).to(tl.float32)
+        grad_z = load_matrix(grad_out, row, col) * gate * (1 - gate)
+        grad_x, grad_w = grad_z * load_matrix(w, row, col), grad_z * load_matrix(x, row, col)
+        x_acc = take_gradient(grad_x_ptr, x_acc, grad_x, row, col, out, SUM_X)
+        w_acc = take_gradient(grad_w_ptr, w_acc, grad_w, row, col, out, SUM_W)
+        b_acc = take_gradient(grad_b_ptr, b_acc, grad_z, row, col, out, SUM_B)
+    store_summed(grad_x_ptr, x_acc, col, out.cols, SUM_X)
+    store_summed(grad_w_ptr, w_acc, col, out.cols, SUM_W)
+    store_summed(grad_b_ptr, b_acc, col, out.cols, SUM_B)
 
 
 # ---- Formulas, for higher derivatives ----
@@ -145,14 +166,14 @@ def _backward(
     grads = _backward_outputs(grad_out, out, x, w, b_shape, *dtypes)
     ways = [dtype and _summed_way(shape, out) for shape, dtype in zip(shapes, dtypes, strict=True)]
     matrices = _broadcast(out, grad_out, x, w)
-    tile = (column_sums_tile if "down" in ways else pointwise_tile)(*matrices)
+    tile = (column_sums_tile if "down" in ways or "both" in ways else pointwise_tile)(*matrices)
     parts = {None: 1, "down": tile.down, "across": tile.across, "both": tile.programs}
     partials = [
         dtype and new_partials(grad, parts[way]) for grad, way, dtype in zip(grads, ways, dtypes, strict=True)
     ]
     launch(
         mul_add_sigmoid_backward_kernel, tile.programs, *map(as_matrix, matrices), *partials,
-        SUM_X=ways[0], SUM_W=ways[1], SUM_B=ways[2], BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+        STAGES=SUM_STAGES, SUM_X=ways[0], SUM_W=ways[1], SUM_B=ways[2], BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     add_all_partials(list(zip(grads, partials, strict=True)))
     return grads
@@ -189,3 +210,6 @@ def mul_add_sigmoid(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
             shapes = f"{list(x.shape)}, {list(w.shape)} and {list(b.shape)}"
             raise ValueError(f"x, w and b must have shapes that broadcast together, got {shapes}")
     return record(MulAddSigmoid, x, w, b) if needs_grad(x, w, b) else _forward(x, w, b)
+
+
+SUM_STAGES = 1

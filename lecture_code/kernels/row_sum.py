@@ -15,7 +15,9 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.matmul import as_matrix
 from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
+from lecture_code.kernels.parts.spans import locate_span, pointers_at, span_of
 from lecture_code.kernels.parts.tiling_rows import row_sum_tile
 from lecture_code.kernels.support import (
     check_number,
@@ -41,18 +43,15 @@ def load_scaled(pointers: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tl.te
 
 @triton.jit
 def short_rows_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, x_stride: tl.tensor, col_stride: tl.tensor,
-    chunks: tl.tensor, scale: tl.tensor, shift: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    x_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, x_stride: tl.tensor,
+    scale: tl.tensor, shift: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums BLOCK_ROWS whole rows or, of a transposed matrix, one of their `chunks` pieces."""
-    tile_row, chunk = (tl.program_id(0) // chunks).to(tl.int64), (tl.program_id(0) % chunks).to(tl.int64)
-    row = tile_row * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    col = chunk * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
+    """One program sums BLOCK_ROWS whole rows."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    col = tl.arange(0, BLOCK_COLS)
     mask = (row < rows)[:, None] & (col < cols)[None, :]
-    tile = load_scaled(x_ptr + row[:, None] * x_stride + col[None, :] * col_stride, mask, scale)
-    tl.store(
-        out_ptr + chunk * rows + row, tl.sum(tile, axis=1) + tl.where(chunk == 0, shift, 0.0), row < rows
-    )
+    tile = load_scaled(x_ptr + row[:, None] * x_stride + col[None, :], mask, scale)
+    tl.store(out_ptr + row, tl.sum(tile, axis=1) + shift, row < rows)
 
 
 @triton.jit
@@ -76,6 +75,21 @@ def long_rows_kernel(
     tl.store(out_ptr + chunk * rows + row, tl.sum(values) + tl.sum(edges) + tl.where(chunk == 0, shift, 0.0))
 
 
+@triton.jit
+def strided_rows_kernel(
+    x: tl.tuple, out_ptr: tl.tensor, span: tl.tensor, splits: tl.tensor, scale: tl.tensor, shift: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """In a transposed matrix, neighbouring rows lie side by side. So a program takes many, and walks along them."""
+    row, split, positions = locate_span(x.cols, span, splits, None, BLOCK_ROWS)
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
+    for step in range(0, span, BLOCK_COLS):
+        col = positions[0] + step + tl.arange(0, BLOCK_COLS)[None, :]
+        acc += load_scaled(pointers_at(x, row, col), (row < x.rows) & (col < x.cols), scale)
+    total = tl.sum(acc, axis=1, keep_dims=True) + tl.where(split == 0, shift, 0.0)
+    tl.store(out_ptr + split * x.rows + row, total, row < x.rows)
+
+
 # ---- Formulas, for higher derivatives ----
 
 
@@ -97,14 +111,19 @@ def _forward(x: Tensor, dtype: torch.dtype, scale: float, shift: float) -> Tenso
     tile = row_sum_tile(x)
     chunks = max(tile.across, 1)  # An empty row still gets its shift.
     partials, programs = new_partials(out, chunks), tile.down * chunks
-    if tile.rows == 1 and tile.cols > 2048 and x.stride(1) == 1:
+    if x.stride(1) != 1:
+        launch(
+            strided_rows_kernel, programs, as_matrix(x), partials, span_of(tile, x.shape[1]), chunks, scale, shift,
+            BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+        )  # fmt: skip
+    elif tile.rows == 1 and tile.cols > 1024:
         launch(
             long_rows_kernel, programs, x, partials, *x.shape, x.stride(0), x.data_ptr() % 16 // x.itemsize, chunks,
             scale, shift, BLOCK=tile.cols, num_warps=tile.warps,
         )  # fmt: skip
     else:
         launch(
-            short_rows_kernel, programs, x, partials, *x.shape, *x.stride(), chunks, scale, shift,
+            short_rows_kernel, programs, x, partials, *x.shape, x.stride(0), scale, shift,
             BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
         )  # fmt: skip
     return add_partials(out, partials)

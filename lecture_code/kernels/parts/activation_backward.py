@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.activations import gelu_slope
+from lecture_code.kernels.parts.alignment import aligned_like_rows
 from lecture_code.kernels.parts.dispatch import opaque
 from lecture_code.kernels.parts.dropout import as_dropout, dropout_formula, dropout_gain, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, as_matrix, load_matrix
-from lecture_code.kernels.parts.partial_sums import add_partials, new_partials, store_column_sums
+from lecture_code.kernels.parts.partial_sums import add_partials, new_partials, rows_a_step, store_column_sums
 from lecture_code.kernels.parts.tiling_rows import column_sums_tile
 from lecture_code.kernels.support import flatten_rows, launch, tile_indices
 
@@ -20,25 +21,29 @@ from lecture_code.kernels.support import flatten_rows, launch, tile_indices
 def activation_backward_kernel(
     grad_z_ptr: tl.tensor, partials_ptr: tl.tensor, grad_out: tl.tuple, saved: tl.tuple, bias_ptr: tl.tensor,
     dropout: tl.tuple, gain: tl.tensor,
-    ACTIVATION: tl.constexpr, FROM_OUTPUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    ACTIVATION: tl.constexpr, FROM_OUTPUT: tl.constexpr, STAGES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, cols = grad_out.rows, grad_out.cols
-    row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
-    grad = load_matrix(grad_out, row, col).to(tl.float32)
-    if dropout is not None:
-        grad = tl.where(is_kept(dropout, row, col), gain * grad, 0.0)
-    if ACTIVATION is not None:
-        z = add_bias(load_matrix(saved, row, col).to(tl.float32), bias_ptr, col, cols)
-        if ACTIVATION == "relu":  # Its output is positive where z is.
-            grad = tl.where(z <= 0, 0.0, grad)
-        elif ACTIVATION == "sigmoid":
-            grad *= z * (1 - z) if FROM_OUTPUT else tl.sigmoid(z) * tl.sigmoid(-z)
-        else:
-            grad *= gelu_slope(z)
-    tl.store(grad_z_ptr + row * cols + col, grad, (row < rows) & (col < cols))
-
-    # The bias was added to every row, so its gradient is a sum over rows.
-    store_column_sums(partials_ptr, grad, row, col, rows, cols)
+    first_row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
+    col = aligned_like_rows(col, cols)
+    bias = add_bias(tl.zeros([1, BLOCK_COLS], tl.float32), bias_ptr, col, cols)
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
+    for start in tl.range(0, rows, rows_a_step(tl.num_programs(0), cols, acc), num_stages=STAGES):
+        row = first_row + start
+        grad = load_matrix(grad_out, row, col).to(tl.float32)
+        if dropout is not None:
+            grad = tl.where(is_kept(dropout, row, col), gain * grad, 0.0)
+        if ACTIVATION is not None:
+            z = load_matrix(saved, row, col).to(tl.float32) + bias
+            if ACTIVATION == "relu":  # Its output is positive where z is.
+                grad = tl.where(z <= 0, 0.0, grad)
+            elif ACTIVATION == "sigmoid":
+                grad *= z * (1 - z) if FROM_OUTPUT else tl.sigmoid(z) * tl.sigmoid(-z)
+            else:
+                grad *= gelu_slope(z)
+        tl.store(grad_z_ptr + row * cols + col, grad, (row < rows) & (col < cols))
+        acc += grad  # The bias was added to every row, so its gradient is a sum over rows.
+    store_column_sums(partials_ptr, acc, col, cols)
 
 
 def activation_backward_formula(
@@ -81,7 +86,10 @@ def activation_backward(
     launch(
         activation_backward_kernel, tile.programs, grad_z, partials, as_matrix(grad_out), as_matrix(saved),
         None if bias is None else bias.contiguous(), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
-        ACTIVATION=activation, FROM_OUTPUT=from_output,
+        STAGES=SUM_STAGES, ACTIVATION=activation, FROM_OUTPUT=from_output,
         BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return grad_z, grad_bias if partials is None else add_partials(grad_bias, partials)
+
+
+SUM_STAGES = 1

@@ -12,3 +12,13 @@ def split_at_16(start: tl.tensor, end: tl.tensor) -> tl.tensor:
     edge = tl.where(lane < 16, start + lane, middle_end + lane - 16)
     is_edge = (edge < end) & tl.where(lane < 16, edge < middle_start, edge >= middle_start)
     return middle_start, middle_end, edge, is_edge
+
+
+@triton.jit
+def aligned_like_rows(col: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """`col` itself, but the compiler now takes it to be no better aligned than rows of `cols` elements are.
+
+    Beside ragged rows, an aligned vector would make it give each thread eight neighbouring columns of everything. The
+    rows' loads cannot be vectorised, and would then not be coalesced either.
+    """
+    return col + tl.minimum(cols, 0)

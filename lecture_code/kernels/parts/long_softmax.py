@@ -52,7 +52,7 @@ def long_softmax_kernel(
 
 
 def long_softmax_(out: Tensor, x: Tensor) -> None:
-    tile, cols = spans_tile(x), x.shape[1]
+    tile, cols = spans_tile(x, rereads=True), x.shape[1]
     skew = skew_for(x, cols)
     launch(
         long_softmax_kernel, tile.programs, as_skewed(out, skew), as_skewed(x, skew), span_stats(x, tile), skew,
@@ -141,7 +141,7 @@ def long_softmax_backward_kernel(
 
 
 def long_softmax_backward_(grad_x: Tensor, out: Tensor, grad_out: Tensor) -> None:
-    tile, (rows, cols) = spans_tile(out, grad_out), out.shape
+    tile, (rows, cols) = spans_tile(out, grad_out, rereads=True), out.shape
     skew = skew_for(grad_out, cols)
     arguments = as_skewed(out, skew), as_skewed(grad_out, skew), skew, span_of(tile, cols), tile.across
     constants = {"BLOCK_ROWS": tile.rows, "BLOCK_COLS": tile.cols, "num_warps": tile.warps}

@@ -13,14 +13,17 @@ from lecture_code.kernels.support import launch
 
 
 @triton.jit
-def store_column_sums(
-    partials_ptr: tl.tensor, tile: tl.tensor, row: tl.tensor, col: tl.tensor, rows: tl.tensor, cols: tl.tensor
-) -> None:
-    """Store a tile's part of a sum over all rows, in partials [tiles down, cols]. Tiles are numbered row by row."""
+def rows_a_step(programs: tl.tensor, cols: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Programs that sum down columns lie side by side as in `tile_indices`, and move down together by so many rows."""
+    return programs // ((cols - 1) // acc.shape[1] + 1) * acc.shape[0]
+
+
+@triton.jit
+def store_column_sums(partials_ptr: tl.tensor, acc: tl.tensor, col: tl.tensor, cols: tl.tensor) -> None:
+    """Store such a program's part of the sums, in partials [programs down, cols]."""
     if partials_ptr is not None:
-        partial = tl.sum(tl.where(row < rows, tile, 0.0), axis=0, keep_dims=True)
-        part = (tl.program_id(0) // ((cols - 1) // tile.shape[1] + 1)).to(tl.int64)
-        tl.store(partials_ptr + part * cols + col, partial, col < cols)
+        part = (tl.program_id(0) // ((cols - 1) // acc.shape[1] + 1)).to(tl.int64)
+        tl.store(partials_ptr + part * cols + col, tl.sum(acc, axis=0, keep_dims=True), col < cols)
 
 
 @triton.jit

@@ -16,12 +16,14 @@ from torch import Tensor
 from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.matmul import as_matrix
 from lecture_code.kernels.parts.tiling import Tile
+from lecture_code.kernels.parts.tiling_rows import is_small
 from lecture_code.kernels.support import cdiv, next_power_of_2
 
 
 def skew_for(x: Tensor, stride: int) -> int | None:
     """`stride`, if x's rows are ragged and long enough that vectorised loads repay a step for their edges."""
-    return stride if x.stride(1) == 1 and x.shape[1] > 1024 and (stride | x.shape[1]) % 16 else None
+    is_long = x.stride(1) == 1 and x.shape[1] > 1024 and not is_small(x)
+    return stride if is_long and (stride | x.shape[1]) % 16 else None
 
 
 def as_skewed(x: Tensor, skew: int | None) -> Any:

@@ -1,4 +1,8 @@
-"""Tiles for the operations that memory limits: pointwise ones, and reductions along rows."""
+"""Tiles for the operations that memory limits: pointwise ones, and sums along rows or down columns.
+
+Each chooser takes the matrices that the kernel will read, which have one shape. Where a kernel loops over tiles,
+`down` and `across` count its programs.
+"""
 
 from torch import Tensor
 
@@ -11,119 +15,148 @@ def is_transposed(*matrices: Tensor | None) -> bool:
     return any(m is not None and min(m.shape) > 1 and 0 < m.stride(0) < m.stride(1) for m in matrices)
 
 
-def _fit(x: Tensor, block_rows: int, block_cols: int, per_thread: int = 16) -> Tile:
+def is_ragged(x: Tensor) -> bool:
+    """Whether Triton will load it an element at a time. It vectorises only what it knows to be multiples of 16."""
+    length, step = (len(x), x.stride(1)) if is_transposed(x) else (x.shape[1], x.stride(0))
+    return (length | step | x.data_ptr()) % 16 != 0
+
+
+def is_small(x: Tensor, per_sm: int = 4096) -> bool:
+    """Whether its time goes on launches and on waiting for the first bytes, rather than on moving them."""
+    return x.numel() <= per_sm * card_of(x).sms
+
+
+def _fit(x: Tensor, block_rows: int, block_cols: int, per_thread: int) -> Tile:
     """A tile of this area, and of this shape as far as x allows."""
     (rows, cols), card = x.shape, card_of(x)
-    area = INTERPRETED_ELEMENTS if card.interpreted else block_rows * block_cols
+    area = max(INTERPRETED_ELEMENTS * card.interpreted, block_rows * block_cols)
     block_cols = min(next_power_of_2(cols), max(block_cols, area // min(next_power_of_2(rows), block_rows)))
     block_rows = min(next_power_of_2(rows), max(area // block_cols, 1))
-    area = block_rows * block_cols
-    warps = max(area // (32 * per_thread), min(area // 128, 4), 1)
-    warps = min(warps, 32 if card.arch else 16)
+    warps = min(cdiv(block_rows * block_cols, 32 * per_thread), 32 if card.arch else 16)
     return Tile(block_rows, block_cols, warps, cdiv(rows, block_rows), cdiv(cols, block_cols))
 
 
-def _area(x: Tensor, most: int, least: int = 512) -> int:
-    """A small tensor gets small tiles, so that every SM has one."""
-    return min(max(next_power_of_2(x.numel() // (2 * card_of(x).sms)), least), most)
+def _per_thread(x: Tensor, most: int) -> int:
+    """Many elements a thread keep many loads in flight, and make reductions cheap. A small tensor wants more threads."""
+    return min(max(next_power_of_2(x.numel() // (512 * card_of(x).sms)), 4 if is_ragged(x) else 8), most)
+
+
+def _walkers(tiles: int, steps: int) -> int:
+    """How many programs share so many tiles, at up to `steps` each."""
+    return cdiv(tiles, max(steps, 1))
 
 
 def pointwise_tile(x: Tensor, *others: Tensor | None) -> Tile:
-    if is_transposed(x, *others):
-        return _fit(x, _area(x, 4096) // 64, 64)
-    area = _area(x, 1024)
-    return _fit(x, 1, area, per_thread=8)
+    if is_transposed(
+        x, *others
+    ):  # It is read down the columns and written along the rows, so both must be long.
+        per_thread = _per_thread(x, 16 if is_ragged(x) else 32)
+        return _fit(x, 2 * per_thread, 64, per_thread)
+    per_thread = _per_thread(x, 16)
+    return _fit(x, per_thread // 2, 256, per_thread)
 
 
-def column_sums_tile(x: Tensor, *others: Tensor | None) -> Tile:
-    if len(x) <= 512 and x.numel() <= 2**21:
-        block_rows = next_power_of_2(len(x))
-        return _fit(x, block_rows, max(_area(x, 4096) // block_rows, 8), per_thread=8)
-    return _fit(x, 64, 64)
+def column_sums_tile(x: Tensor, *others: Tensor | None, warps: int = 4) -> Tile:
+    """For a pointwise kernel that also sums down the columns. One program down saves the launch that adds partial sums."""
+    sms = card_of(x).sms
+    if len(x) <= 4 * sms and is_small(x, 32768):
+        block_rows, per_thread = next_power_of_2(len(x)), _per_thread(x, 16)
+        return _fit(x, block_rows, max(32 * warps * per_thread // block_rows, 8), per_thread)
+    per_thread = 8 if is_ragged(x) else 16
+    block_cols = 64 if is_transposed(x, *others) else 128
+    tile = _fit(x, 32 * warps * per_thread // block_cols, block_cols, per_thread)
+    return tile._replace(down=_walkers(tile.down, min(tile.programs // (2 * sms), 16)))
 
 
 def whole_rows_tile(x: Tensor, *others: Tensor | None) -> Tile:
-    block_cols = next_power_of_2(x.shape[1])
-    area = _area(x, 2048)
-    if is_transposed(x, *others):
-        area = max(area, _area(x, min(16 * block_cols, 16384)))
-    return _fit(x, max(area // block_cols, 1), block_cols, per_thread=32 if block_cols > 8192 else 16)
+    block_cols, per_thread = next_power_of_2(x.shape[1]), _per_thread(x, 32)
+    if is_transposed(x, *others) and not is_small(
+        x, 1024
+    ):  # 16 rows fill the 32 bytes that memory hands out.
+        area = min(16 * block_cols, 512 * per_thread * (2 if block_cols > 4096 else 1))
+        return _fit(x, max(max(area, 128 * per_thread) // block_cols, 1), block_cols, per_thread)
+    # Triton would spread a row over several warps, which then need a barrier. So only rows that one load covers get four.
+    warps = 4 if block_cols <= (32 if is_ragged(x) else 256) else 1
+    return _fit(x, cdiv(32 * warps * min(per_thread, 16), block_cols), block_cols, per_thread)
 
 
 def holds_rows(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether whole rows in registers beat reading them twice, which can vectorise a ragged or a transposed load."""
     if card_of(x).interpreted:
         return x.shape[1] <= INTERPRETED_ELEMENTS
-    return x.shape[1] <= (1024 if is_transposed(x, *others) and x.numel() > 2**16 else 16384)
+    if is_small(x):
+        return x.shape[1] <= 16384
+    return x.shape[1] <= (2048 if is_ragged(x) else 4096 if is_transposed(x, *others) else 16384)
 
 
-def spans_tile(x: Tensor, *others: Tensor | None) -> Tile:
-    (rows, cols), sms = x.shape, card_of(x).sms
-    tile = _fit(x, 32, 128) if is_transposed(x, *others) else _fit(x, 1, _area(x, 4096, 2048))
-    wanted = 8 * sms // max(tile.down, 1) if tile.down < 2 * sms else 1
-    steps = max(cdiv(tile.across, max(wanted, 1)), 1)
-    return tile._replace(across=cdiv(tile.across, steps))
+def spans_tile(x: Tensor, *others: Tensor | None, rereads: bool = False) -> Tile:
+    """For walking along rows. If there are too few to fill the card, `across` programs share each."""
+    card, cols = card_of(x), x.shape[1]
+    if is_transposed(x, *others):
+        tile = _fit(x, 32, 64, 16) if is_ragged(x) or is_small(x) else _fit(x, 64, 64, 32)
+    elif not card.is_filled_by(len(x)):
+        tile = _fit(x, 1, 2048 if is_small(x, 16384) else 4096, 16)
+    else:  # The last step is partly empty, so a row takes several. Few large programs keep their rows in the cache.
+        step = min(max(next_power_of_2(cols // 6), 1024), 4096 if is_ragged(x) else 8192)
+        return _fit(x, 1, step, 16 if rereads and not is_ragged(x) else 32)._replace(across=1)
+    return tile._replace(
+        across=_walkers(tile.across, cdiv(tile.across, max(8 * card.sms // max(tile.down, 1), 1)))
+    )
 
 
-def one_pass_tile(x: Tensor) -> Tile:
-    """For a reduction that holds nothing but its running totals."""
-    if x.numel() <= 16384:
-        return _fit(x, next_power_of_2(len(x)), next_power_of_2(x.shape[1]))
-    return whole_rows_tile(x) if x.shape[1] <= 1024 else spans_tile(x)
+def losses_tile(x: Tensor) -> Tile:
+    """A tiny problem gets one program, which can finish the mean too."""
+    block_rows, block_cols = map(next_power_of_2, x.shape)
+    if block_rows * block_cols <= 8192:
+        return _fit(x, block_rows, block_cols, 8)
+    return (
+        whole_rows_tile(x)
+        if block_cols <= (8192 if is_small(x, 8192) else 256 if is_transposed(x) else 1024)
+        else spans_tile(x)
+    )
 
 
 def merging_tile(x: Tensor, block_splits: int) -> Tile:
     block_rows = min(next_power_of_2(len(x)), max(4096 // block_splits, 1))
-    return Tile(
-        block_rows,
-        block_splits,
-        min(max(block_rows * block_splits // 256, 1), 16),
-        cdiv(len(x), block_rows),
-        1,
-    )
+    warps = min(cdiv(block_rows * block_splits, 256), 16)
+    return Tile(block_rows, block_splits, warps, cdiv(len(x), block_rows), 1)
 
 
 def logits_gradient_tile(x: Tensor) -> Tile:
-    return pointwise_tile(x) if is_transposed(x) else _fit(x, 1, _area(x, 4096), per_thread=32)
+    per_thread = _per_thread(x, 32)
+    return pointwise_tile(x) if is_transposed(x) else _fit(x, 1, 128 * per_thread, per_thread)
 
 
 def row_sum_tile(x: Tensor) -> Tile:
     (rows, cols), block_cols = x.shape, next_power_of_2(x.shape[1])
     if is_transposed(x):
-        if x.numel() <= 2**22 and block_cols * min(next_power_of_2(rows), 8) <= 32768:
-            return _fit(x, max(_area(x, 4096) // block_cols, 8), block_cols, per_thread=32)
-        return _fit(x, 64, 256, per_thread=64)
-    if cols <= 2048:
-        tile = _fit(x, cdiv(1024, block_cols), block_cols)
-        # A warp that has a row to itself needs no barrier.
-        return tile._replace(warps=max(min(tile.rows, 4), block_cols // 1024))
-    tile = _fit(x[:1], 1, block_cols if cols <= 65536 and x.numel() <= 2**23 else 8192)
-    return tile._replace(down=rows)
+        if is_small(x, 32768) and block_cols * min(next_power_of_2(rows), 8) <= (
+            8192 if is_ragged(x) else 16384
+        ):
+            return _fit(x, max(2048 // block_cols, 8), block_cols, 16 if is_ragged(x) else 32)
+        return spans_tile(x)
+    if cols <= (1024 if is_ragged(x) else 2048):
+        return whole_rows_tile(x)
+    # One SM can load 65,536 elements in the time that a second launch would take.
+    block = block_cols if cols <= 65536 and is_small(x, 2**17) else 8192
+    return _fit(x[:1], 1, block, _per_thread(x, 32))._replace(down=rows)
 
 
 def norm_backward_tiles(x: Tensor, *others: Tensor | None) -> tuple[Tile, Tile | None]:
-    rows, cols = x.shape
-    small = rows <= 512 and x.numel() <= 2**20
-    wide = cols > (1024 if is_transposed(x, *others) else 8192)
-    if card_of(x).interpreted or not (small or wide):
-        tile = whole_rows_tile(x, *others)
-        return tile._replace(down=min(tile.down, max(16 * card_of(x).sms // tile.warps, 1))), None
-    by_rows = (
-        _fit(x, 16, 512)
-        if wide and is_transposed(x, *others)
-        else _fit(x, 1, 8192)
-        if wide
-        else whole_rows_tile(x, *others)
-    )
-    area = by_rows.rows * by_rows.cols
-    block_rows = next_power_of_2(rows) if rows <= 512 else 128
-    by_cols = _fit(x, block_rows, max(area // block_rows, 8))
-    return by_rows._replace(warps=max(by_rows.warps, by_cols.warps)), by_cols
+    """A tile of rows and, if other programs are to sum down the columns, their tile."""
+    (rows, cols), card, transposed = x.shape, card_of(x), is_transposed(x, *others)
+    few, wide = rows <= 4 * card.sms and is_small(x, 16384), cols > (512 if transposed else 8192)
+    if card.interpreted or not (few or wide):
+        tile = _fit(x, cdiv(2048, next_power_of_2(cols)), next_power_of_2(cols), 16)
+        return tile._replace(down=min(tile.down, max(16 * card.sms // tile.warps, 1))), None
+    tile = _fit(x, 8, 512, 16) if transposed and not few else _fit(x, 1, 4096 if cols > 2048 else 2048, 16)
+    return tile._replace(warps=8), column_sums_tile(x, *others, warps=8)
 
 
 def partial_sums_tile(like: Tensor, parts: int, size: int) -> Tile:
     """For summing [parts, size] down its columns. Many parts get narrow tiles, so that many SMs share the loads."""
     least = min(next_power_of_2(size), 8)
-    block_parts = min(next_power_of_2(parts), 16384 // least)
+    block_parts = min(next_power_of_2(parts), 8192 // least)
     block = min(8192 // block_parts, next_power_of_2(size // (2 * card_of(like).sms)), 1024)
     block = block_for(like, size, max(block, least, 128 // block_parts), INTERPRETED_ELEMENTS // block_parts)
-    return Tile(block_parts, block, min(max(block_parts * block // 512, 4), 16), 1, cdiv(size, block))
+    return Tile(block_parts, block, 8 if block_parts * block >= 4096 else 4, 1, cdiv(size, block))

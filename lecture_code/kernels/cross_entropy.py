@@ -1,6 +1,6 @@
 """loss = log(sum(exp(logits))) - (1 - smoothing) * logits[target] - smoothing * mean(logits), for each row
 
-`logits` is [..., classes] and `target` is [...]. A row whose target is `ignore_index` is never read.
+`logits` is [..., classes] and `target` is [...]. A row whose target is `ignore_index` has no loss and no gradient.
 
 Counted in tensors the size of `logits`, eager PyTorch's forward and backward passes read 3 and write 3: they store
 the log-probabilities, and a gradient of them that is nearly all zeros. Ours read 2 and write 1, and keep two numbers
@@ -27,7 +27,8 @@ from lecture_code.kernels.parts.spans import (
     skew_for,
     splits_block,
 )
-from lecture_code.kernels.parts.tiling_rows import logits_gradient_tile, losses_tile, merging_tile
+from lecture_code.kernels.parts.tiling import Tile
+from lecture_code.kernels.parts.tiling_rows import is_small, logits_gradient_tile, losses_tile, merging_tile
 from lecture_code.kernels.support import (
     check_number,
     check_shape,
@@ -66,7 +67,7 @@ def store_reduced(
 def cross_entropy_kernel(
     loss_ptr: tl.tensor, share_ptr: tl.tensor, stats_ptr: tl.tensor, logits: tl.tuple, skew: tl.tensor,
     target_ptr: tl.tensor, partials_ptr: tl.tensor, splits: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
-    REDUCTION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    SKIP: tl.constexpr, REDUCTION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program walks over its rows, unless an earlier launch has. It can reduce the losses if it has all the rows."""
     rows, cols = logits.rows, logits.cols
@@ -75,7 +76,7 @@ def cross_entropy_kernel(
     counts, in_range = target != ignore_index, (target >= 0) & (target < cols)
     chosen = tl.load(pointers_at(logits, row, row_start(row, skew) + target), counts & in_range, other=0.0)
     if partials_ptr is None:
-        is_read = counts if BLOCK_ROWS == 1 else row < rows
+        is_read = counts if SKIP else row < rows
         row_max, denominator, row_sum = absorb_span(logits, row, is_read, positions, cols, skew, BLOCK_COLS)
     else:
         row_max, denominator, row_sum = merge_spans(partials_ptr, row, rows, splits, BLOCK_COLS)
@@ -113,8 +114,7 @@ def store_logits_gradient(
     grad_logits: tl.tuple, logits: tl.tuple, row: tl.tensor, at: tl.tensor, mask: tl.tensor, terms: tl.tuple
 ) -> None:
     """The gradient is the softmax, less the distribution that was wanted."""
-    counts, target_at, row_max, log_sum, scale, on_target, on_others = terms
-    is_read = counts if row.shape[0] == 1 else row < logits.rows
+    is_read, counts, target_at, row_max, log_sum, scale, on_target, on_others = terms
     x = tl.load(pointers_at(logits, row, at), mask & is_read).to(tl.float32)
     grad = quick_exp(x - row_max - log_sum) - tl.where(at == target_at, on_target, on_others)
     tl.store(
@@ -127,7 +127,7 @@ def cross_entropy_backward_kernel(
     grad_logits: tl.tuple, logits: tl.tuple, skew: tl.tensor, target_ptr: tl.tensor, stats_ptr: tl.tensor,
     grad_loss_ptr: tl.tensor, grad_loss_stride: tl.tensor, share_ptr: tl.tensor,
     ignore_index: tl.tensor, on_target: tl.tensor, on_others: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    SKIP: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile."""
     rows, cols = logits.rows, logits.cols
@@ -139,15 +139,8 @@ def cross_entropy_backward_kernel(
     if share_ptr is not None:
         scale *= tl.load(share_ptr)
 
-    terms = (
-        target != ignore_index,
-        row_start(row, skew) + target,
-        row_max,
-        log_sum,
-        scale,
-        on_target,
-        on_others,
-    )
+    counts, target_at = target != ignore_index, row_start(row, skew) + target
+    terms = counts if SKIP else row < rows, counts, target_at, row_max, log_sum, scale, on_target, on_others
     first, end, edge, is_edge = positions
     at = first + tl.arange(0, BLOCK_COLS)[None, :]
     store_logits_gradient(grad_logits, logits, row, at, at < end, terms)
@@ -156,6 +149,11 @@ def cross_entropy_backward_kernel(
 
 
 # ---- Launchers ----
+
+
+def _skips(logits: Tensor, tile: Tile) -> bool:
+    """Whether to leave ignored rows unread. A row's load must then wait for its target, which only long ones repay."""
+    return tile.rows == 1 and not is_small(logits)
 
 
 def _forward_outputs(
@@ -175,18 +173,19 @@ def _forward(
     loss, stats, share = _forward_outputs(logits, target, dtype, reduction)
     logits, target = flatten_rows(logits), target.contiguous()
     tile, rows, skew = losses_tile(logits), len(logits), skew_for(logits, logits.stride(0))
-    splits, partials = tile.across, span_stats(logits, tile, target, ignore_index, with_sum=smoothing > 0)
+    splits, skips = tile.across, _skips(logits, tile)
+    partials = span_stats(logits, tile, target if skips else None, ignore_index, with_sum=smoothing > 0)
     if partials is not None:
         tile = merging_tile(logits, splits_block(tile))
     finishes = reduction == "none" or tile.down == 1
     row_losses = loss if finishes else stats.new_empty(rows)
     launch(
         cross_entropy_kernel, tile.down, row_losses, share, stats, as_skewed(logits, skew), skew, target,
-        partials, splits, ignore_index, smoothing or None, REDUCTION=reduction if finishes else "none",
+        partials, splits, ignore_index, smoothing or None, SKIP=skips, REDUCTION=reduction if finishes else "none",
         BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps, **WITH_ASSERTIONS,
     )  # fmt: skip
     if not finishes:
-        block = 1024 if rows <= 1024 else 8192
+        block = 128 if rows <= 128 else 1024 if rows <= 1024 else 8192
         launch(
             reduce_losses_kernel, 1, loss, share, row_losses, target, rows, ignore_index,
             REDUCTION=reduction, BLOCK=block, num_warps=min(block // 128, 16),
@@ -210,7 +209,8 @@ def _backward(
     launch(
         cross_entropy_backward_kernel, tile.programs, as_skewed(grad.view(rows, cols), skew), as_skewed(logits, skew),
         skew, target.contiguous(), stats.contiguous(), grad_loss, grad_loss.stride(0), share, ignore_index,
-        1 - smoothing + on_others, on_others, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+        1 - smoothing + on_others, on_others,
+        SKIP=_skips(logits, tile), BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return grad
 

@@ -5,6 +5,8 @@
 A program holds whole rows in registers, so however many passes it makes over them, memory sees one. Counted in
 tensors the size of `x`, an add and then a norm read 3 and write 2, and the fused kernel reads 2 and writes 2. The
 backward pass reads x and the gradient once for all three of its results, where eager PyTorch reads them twice.
+
+Rows that would spill from the registers take `parts/long_layer_norm.py` and `parts/two_way_norm.py`.
 """
 
 from typing import Any
@@ -17,10 +19,16 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.alignment import aligned_like_rows
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
+from lecture_code.kernels.parts.long_layer_norm import load_summed, long_layer_norm_kernel
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
 from lecture_code.kernels.parts.partial_sums import add_all_partials, new_partials
 from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.parts.tiling_rows import is_small, norm_backward_tiles, whole_rows_tile
+from lecture_code.kernels.parts.tiling_rows import (
+    is_small,
+    long_norm_tile,
+    norm_backward_tiles,
+    whole_rows_tile,
+)
 from lecture_code.kernels.parts.two_way_norm import load_normalised, two_way_norm_backward_kernel
 from lecture_code.kernels.support import (
     check_number,
@@ -66,12 +74,10 @@ def layer_norm_kernel(
     col = aligned_like_rows(tl.arange(0, BLOCK_COLS)[None, :], cols)
     mask = (row < rows) & (col < cols)
 
-    x = load_matrix(source, row, col).to(tl.float32)
+    x = load_summed(source, residual, total_ptr, row, col)
     if LOAD_EARLY:  # These loads then share x's wait for memory, but take up registers meanwhile.
         weight, bias = load_affine(weight_ptr, bias_ptr, col, cols)
     if residual is not None:
-        x += load_matrix(residual, row, col).to(tl.float32)
-        x = x.to(total_ptr.dtype.element_ty).to(tl.float32)  # The backward pass will see the rounded sum.
         tl.store(total_ptr + row * cols + col, x, mask)
 
     # Two passes. In one, as mean(x²) - mean(x)², a large mean would cancel the variance's digits.
@@ -176,13 +182,17 @@ def _forward(
     """The output, x + residual, and each row's mean and rstd. What is not asked for is empty."""
     out, total, stats = _forward_outputs(x, residual, weight, bias, eps, dtype, keep_stats)
     x, residual = flatten_rows(x), None if residual is None else flatten_rows(residual)
-    tile = whole_rows_tile(x, residual)
-    launch(
-        layer_norm_kernel, tile.programs, out, None if residual is None else total, stats if keep_stats else None,
-        as_matrix(x), as_matrix(residual), weight.contiguous(), None if bias is None else bias.contiguous(), eps,
-        LOAD_EARLY=is_small(x, 16384) and tile.cols <= 8192,
-        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+    arguments = (
+        out, None if residual is None else total, stats if keep_stats else None, as_matrix(x), as_matrix(residual),
+        weight.contiguous(), None if bias is None else bias.contiguous(), eps,
     )  # fmt: skip
+    tile = (long_tile := long_norm_tile(x, residual)) or whole_rows_tile(x, residual)
+    constants = {"BLOCK_ROWS": tile.rows, "BLOCK_COLS": tile.cols, "num_warps": tile.warps}
+    if long_tile:
+        launch(long_layer_norm_kernel, tile.programs, *arguments, **constants)
+    else:
+        early = is_small(x, 16384) and tile.cols <= 8192
+        launch(layer_norm_kernel, tile.programs, *arguments, LOAD_EARLY=early, **constants)
     return out, total, stats
 
 

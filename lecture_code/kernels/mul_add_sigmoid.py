@@ -79,13 +79,13 @@ def store_summed(ptr: tl.tensor, acc: tl.tensor, col: tl.tensor, cols: tl.tensor
 def mul_add_sigmoid_backward_kernel(
     out: tl.tuple, grad_out: tl.tuple, x: tl.tuple, w: tl.tuple,
     grad_x_ptr: tl.tensor, grad_w_ptr: tl.tensor, grad_b_ptr: tl.tensor,
-    SUM_X: tl.constexpr, SUM_W: tl.constexpr, SUM_B: tl.constexpr, STAGES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    SUM_X: tl.constexpr, SUM_W: tl.constexpr, SUM_B: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     first_row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
     col = aligned_like_rows(col, out.cols)
     zeros = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
     x_acc, w_acc, b_acc = zeros, zeros, zeros
-    for start in tl.range(0, out.rows, rows_a_step(tl.num_programs(0), out.cols, zeros), num_stages=STAGES):
+    for start in range(0, out.rows, rows_a_step(tl.num_programs(0), out.cols, zeros)):
         row = first_row + start
         gate = load_matrix(out, row, col).to(tl.float32)
         grad_z = load_matrix(grad_out, row, col) * gate * (1 - gate)
@@ -173,7 +173,7 @@ def _backward(
     ]
     launch(
         mul_add_sigmoid_backward_kernel, tile.programs, *map(as_matrix, matrices), *partials,
-        STAGES=SUM_STAGES, SUM_X=ways[0], SUM_W=ways[1], SUM_B=ways[2], BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
+        SUM_X=ways[0], SUM_W=ways[1], SUM_B=ways[2], BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     add_all_partials(list(zip(grads, partials, strict=True)))
     return grads
@@ -210,6 +210,3 @@ def mul_add_sigmoid(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
             shapes = f"{list(x.shape)}, {list(w.shape)} and {list(b.shape)}"
             raise ValueError(f"x, w and b must have shapes that broadcast together, got {shapes}")
     return record(MulAddSigmoid, x, w, b) if needs_grad(x, w, b) else _forward(x, w, b)
-
-
-SUM_STAGES = 1

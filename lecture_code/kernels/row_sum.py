@@ -6,6 +6,7 @@ fix, so a call can be repeated bit for bit.
 Counted in tensors the size of `x`, eager PyTorch reads 2 and writes 1. The fused kernel reads 1.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -37,8 +38,7 @@ def row_sum_reference(x: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> T
 @triton.jit
 def load_scaled(pointers: tl.tensor, mask: tl.tensor, scale: tl.tensor) -> tl.tensor:
     # Each element is read once, so it should not push anything else out of the cache.
-    values = tl.load(pointers, mask, eviction_policy="evict_first").to(tl.float32)
-    return tl.where(mask, values * scale, 0.0)
+    return tl.load(pointers, mask, other=0.0, eviction_policy="evict_first").to(tl.float32) * scale
 
 
 @triton.jit
@@ -107,6 +107,8 @@ def forward_output(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
 @opaque(forward_output, formula=forward_formula)
 def _forward(x: Tensor, dtype: torch.dtype, scale: float, shift: float) -> Tensor:
     out = forward_output(x, dtype)
+    if not math.isfinite(scale):  # The zeros that pad a tile would become NaN.
+        x, scale = x * scale, 1.0
     x = flatten_rows(x)
     tile = row_sum_tile(x)
     chunks = max(tile.across, 1)  # An empty row still gets its shift.

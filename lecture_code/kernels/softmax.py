@@ -1,8 +1,8 @@
 """out = exp(x - max x) / sum(exp(x - max x)), along the last dimension
 
 Written out in eager operations, that reads 5 tensors of x's size and writes 3. Here a row that fits in registers is
-read once and written once, as in `torch.softmax`. A longer row is read twice, for the online softmax finds its maximum
-and its sum in one pass. The backward pass needs only the output.
+read once and written once, as in `torch.softmax`. A longer row is read twice, for the online softmax finds its max
+and its denominator in one pass (`parts/long_softmax.py`). The backward pass needs only the output.
 """
 
 from typing import Any

@@ -48,7 +48,9 @@ WAYS = [
     (LOSS, (37, 1100), transposed, "span_stats cross_entropy cross_entropy_backward"),
     (ADD_NORM, (9, 100), plain, "layer_norm two_way_norm_backward"),
     (NORM, (70, 100), transposed, "layer_norm layer_norm_backward add_partials"),
-    (NORM, (70, 600), transposed, "layer_norm two_way_norm_backward add_partials"),
+    (NORM, (140, 600), transposed, "layer_norm two_way_norm_backward add_partials"),
+    (ADD_NORM, (9, 4099), sliced, "long_layer_norm two_way_norm_backward"),
+    (NORM, (17, 4099), transposed, "long_layer_norm two_way_norm_backward"),
     (ROW_SUM, (3, 20001), misaligned, "long_rows"),
     (ROW_SUM, (2, 70001), sliced, "long_rows add_partials"),
     (ROW_SUM, (37, 100), transposed, "strided_rows"),
@@ -96,19 +98,31 @@ def test_it_launches_these_kernels_on_the_tensor_itself(op, shape, layout, launc
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120", "gfx942"])
 def test_the_kernels_for_long_and_strided_rows_compile_and_fit(arch):
     """tests/promises compiles the others."""
-    ways = [way for way in WAYS if {"span_stats", "strided_rows"} & set(way[3].split())]
+    ways = [way for way in WAYS if {"span_stats", "strided_rows", "long_layer_norm"} & set(way[3].split())]
     assert_compiles_and_fits(
         lambda: [both_passes(op, inputs(op, *way, "cpu", torch.float16)) for op, *way, _ in ways], arch
     )
 
 
-@pytest.mark.parametrize("op", [SOFTMAX, LOSS, ROW_SUM], ids=lambda op: op.id)
-def test_nan_and_infinity_pass_through_split_rows(op, device):
+@pytest.mark.parametrize("op", [SOFTMAX, LOSS, ROW_SUM, NORM], ids=lambda op: op.id)
+def test_nan_and_infinity_pass_through_long_rows(op, device):
     for value in torch.nan, torch.inf, -torch.inf:
         tensors = op.inputs((3, 20001), torch.bfloat16, device)
         x = tensors[op.first]
         x[0, :5000], x[1, 0], x[2, -1] = -torch.inf, value, value
         check_values(op, tensors)
+
+
+def test_long_rows_keep_their_variance_beside_a_large_mean(device):
+    tensors = NORM.inputs((5, 9001), torch.float32, device)
+    check_values(NORM, tensors | {"x": tensors["x"] + 3000})
+    constant = torch.tensor([[0.1], [1000.1], [-7.3]], device=device).repeat(1, 9001)
+    assert not kernels.layer_norm(constant, tensors["weight"], None, eps=1e-12).any()
+
+
+def test_an_infinite_scale_does_not_reach_the_padding(device):
+    x = torch.tensor([[1.0, 2.0, 3.0], [-1.0, -2.0, -3.0], [0.0, 1.0, 2.0]], device=device)
+    assert_same_bits(kernels.row_sum(x, scale=torch.inf), kernels.row_sum_reference(x, scale=torch.inf))
 
 
 @pytest.mark.parametrize(("shape", "layout"), [((3, 20001), plain), ((37, 1100), transposed)])

@@ -21,14 +21,14 @@ from lecture_code.kernels.support import flatten_rows, launch, tile_indices
 def activation_backward_kernel(
     grad_z_ptr: tl.tensor, partials_ptr: tl.tensor, grad_out: tl.tuple, saved: tl.tuple, bias_ptr: tl.tensor,
     dropout: tl.tuple, gain: tl.tensor,
-    ACTIVATION: tl.constexpr, FROM_OUTPUT: tl.constexpr, STAGES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    ACTIVATION: tl.constexpr, FROM_OUTPUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, cols = grad_out.rows, grad_out.cols
     first_row, col = tile_indices(cols, BLOCK_ROWS, BLOCK_COLS)
     col = aligned_like_rows(col, cols)
     bias = add_bias(tl.zeros([1, BLOCK_COLS], tl.float32), bias_ptr, col, cols)
     acc = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-    for start in tl.range(0, rows, rows_a_step(tl.num_programs(0), cols, acc), num_stages=STAGES):
+    for start in range(0, rows, rows_a_step(tl.num_programs(0), cols, acc)):
         row = first_row + start
         grad = load_matrix(grad_out, row, col).to(tl.float32)
         if dropout is not None:
@@ -86,10 +86,7 @@ def activation_backward(
     launch(
         activation_backward_kernel, tile.programs, grad_z, partials, as_matrix(grad_out), as_matrix(saved),
         None if bias is None else bias.contiguous(), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
-        STAGES=SUM_STAGES, ACTIVATION=activation, FROM_OUTPUT=from_output,
+        ACTIVATION=activation, FROM_OUTPUT=from_output,
         BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return grad_z, grad_bias if partials is None else add_partials(grad_bias, partials)
-
-
-SUM_STAGES = 1

@@ -23,20 +23,21 @@ from lecture_code.kernels.support import launch
 
 @triton.jit
 def store_softmax(
-    out: tl.tuple, x: tl.tuple, row: tl.tensor, at: tl.tensor, mask: tl.tensor, row_max: tl.tensor, scale: tl.tensor
+    out: tl.tuple, x: tl.tuple, row: tl.tensor, at: tl.tensor, mask: tl.tensor, row_max: tl.tensor, scale: tl.tensor,
+    P: tl.constexpr
 ) -> None:  # fmt: skip
     values = tl.load(pointers_at(x, row, at), mask, eviction_policy="evict_first").to(tl.float32)
-    tl.store(pointers_at(out, row, at), tl.exp(values - row_max) * scale, mask)
+    tl.store(pointers_at(out, row, at), tl.exp(values - row_max) * scale, mask, eviction_policy=P)
 
 
 @triton.jit
 def long_softmax_kernel(
     out: tl.tuple, x: tl.tuple, partials_ptr: tl.tensor, skew: tl.tensor, span: tl.tensor, splits: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, P: tl.constexpr, Q: tl.constexpr
 ) -> None:  # fmt: skip
     row, _, positions = locate_span(x.cols, span, splits, skew, BLOCK_ROWS)
     if partials_ptr is None:
-        row_max, denominator, _sum = absorb_span(x, row, row < x.rows, positions, span, skew, BLOCK_COLS)
+        row_max, denominator, _sum = absorb_span(x, row, row < x.rows, positions, span, skew, BLOCK_COLS, Q)
     else:
         row_max, denominator, _sum = merge_spans(partials_ptr, row, x.rows, splits, BLOCK_SPLITS)
     scale = tl.div_rn(1.0, denominator)
@@ -46,9 +47,9 @@ def long_softmax_kernel(
         0, span, BLOCK_COLS
     ):  # Backwards, since what was read last is likeliest to be in the cache.
         at = first + (span - BLOCK_COLS - step) + tl.arange(0, BLOCK_COLS)[None, :]
-        store_softmax(out, x, row, at, (row < x.rows) & (at < end), row_max, scale)
+        store_softmax(out, x, row, at, (row < x.rows) & (at < end), row_max, scale, P)
     if skew is not None:
-        store_softmax(out, x, row, edge, (row < x.rows) & is_edge, row_max, scale)
+        store_softmax(out, x, row, edge, (row < x.rows) & is_edge, row_max, scale, P)
 
 
 def long_softmax_(out: Tensor, x: Tensor) -> None:
@@ -57,7 +58,7 @@ def long_softmax_(out: Tensor, x: Tensor) -> None:
     launch(
         long_softmax_kernel, tile.programs, as_skewed(out, skew), as_skewed(x, skew), span_stats(x, tile), skew,
         span_of(tile, cols), tile.across,
-        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, BLOCK_SPLITS=splits_block(tile), num_warps=tile.warps,
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, BLOCK_SPLITS=splits_block(tile), P=POLICY[0], Q=POLICY[1], num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -153,3 +154,6 @@ def long_softmax_backward_(grad_x: Tensor, out: Tensor, grad_out: Tensor) -> Non
         long_softmax_backward_kernel, tile.programs, as_skewed(grad_x, skew), weighted, total, *arguments,
         BLOCK_SPLITS=splits_block(tile), **constants,
     )  # fmt: skip
+
+
+POLICY = None, None

@@ -1,7 +1,7 @@
 """Tiles for the operations that memory limits: pointwise ones, and sums along rows or down columns.
 
-Each chooser takes the matrices that the kernel will read, which have one shape. Where a kernel loops over tiles,
-`down` and `across` count its programs.
+A chooser takes the matrices that the kernel reads, which have one shape. Where a kernel loops over tiles, `down` and
+`across` count its programs.
 """
 
 from torch import Tensor
@@ -37,19 +37,19 @@ def _fit(x: Tensor, block_rows: int, block_cols: int, per_thread: int) -> Tile:
 
 
 def _per_thread(x: Tensor, most: int) -> int:
-    """Many elements a thread keep many loads in flight, and make reductions cheap. A small tensor wants more threads."""
-    return min(max(next_power_of_2(x.numel() // (512 * card_of(x).sms)), 4 if is_ragged(x) else 8), most)
+    """Many elements a thread keep many loads in flight, and make sums cheap. A small tensor wants more threads."""
+    share = cdiv(len(x) * next_power_of_2(x.shape[1]), 384 * card_of(x).sms)
+    return min(max(next_power_of_2(share), 4 if is_ragged(x) else 8), most)
 
 
-def _walkers(tiles: int, steps: int) -> int:
-    """How many programs share so many tiles, at up to `steps` each."""
-    return cdiv(tiles, max(steps, 1))
+def _split_rows(x: Tensor, tile: Tile) -> Tile:
+    """Share each row among so many programs that an SM has about 8."""
+    steps = cdiv(tile.across, max(8 * card_of(x).sms // max(tile.down, 1), 1))
+    return tile._replace(across=cdiv(tile.across, max(steps, 1)))
 
 
 def pointwise_tile(x: Tensor, *others: Tensor | None) -> Tile:
-    if is_transposed(
-        x, *others
-    ):  # It is read down the columns and written along the rows, so both must be long.
+    if is_transposed(x, *others):  # It is read down and written across, so both sides must be long.
         per_thread = _per_thread(x, 16 if is_ragged(x) else 32)
         return _fit(x, 2 * per_thread, 64, per_thread)
     per_thread = _per_thread(x, 16)
@@ -57,66 +57,59 @@ def pointwise_tile(x: Tensor, *others: Tensor | None) -> Tile:
 
 
 def column_sums_tile(x: Tensor, *others: Tensor | None, warps: int = 4) -> Tile:
-    """For a pointwise kernel that also sums down the columns. One program down saves the launch that adds partial sums."""
-    sms = card_of(x).sms
-    if len(x) <= 4 * sms and is_small(x, 32768):
+    """For a pointwise kernel that also sums down the columns."""
+    sms, ragged, transposed = card_of(x).sms, is_ragged(x), is_transposed(x, *others)
+    if len(x) <= 4 * sms and is_small(x, 8192 if ragged else 32768):  # With one tile down, one launch does.
         block_rows, per_thread = next_power_of_2(len(x)), _per_thread(x, 16)
         return _fit(x, block_rows, max(32 * warps * per_thread // block_rows, 8), per_thread)
-    per_thread = 8 if is_ragged(x) else 16
-    block_cols = 64 if is_transposed(x, *others) else 128
+    per_thread, block_cols = 8 if ragged or transposed else 16, (8 if transposed else 16) * warps
     tile = _fit(x, 32 * warps * per_thread // block_cols, block_cols, per_thread)
-    return tile._replace(down=_walkers(tile.down, min(tile.programs // (2 * sms), 16)))
+    # Each further step spares the threads an exchange of sums, but leaves the card fewer programs.
+    steps = tile.down if tile.down <= 4 else min(max(tile.programs // (8 * sms), 1 if is_small(x) else 2), 2 * warps)
+    return tile._replace(down=cdiv(tile.down, max(steps, 1)))
 
 
 def whole_rows_tile(x: Tensor, *others: Tensor | None) -> Tile:
-    block_cols, per_thread = next_power_of_2(x.shape[1]), _per_thread(x, 32)
-    if is_transposed(x, *others) and not is_small(
-        x, 1024
-    ):  # 16 rows fill the 32 bytes that memory hands out.
-        area = min(16 * block_cols, 512 * per_thread * (2 if block_cols > 4096 else 1))
-        return _fit(x, max(max(area, 128 * per_thread) // block_cols, 1), block_cols, per_thread)
-    # Triton would spread a row over several warps, which then need a barrier. So only rows that one load covers get four.
-    warps = 4 if block_cols <= (32 if is_ragged(x) else 256) else 1
-    return _fit(x, cdiv(32 * warps * min(per_thread, 16), block_cols), block_cols, per_thread)
+    block_cols = next_power_of_2(x.shape[1])
+    if is_transposed(x, *others) and not is_small(x, 1024):
+        per_thread = _per_thread(x, 32)  # Up to 16 rows, which fill the 32 bytes that memory hands out.
+        area = min(16 * block_cols, (1024 if block_cols > 4096 else 512) * per_thread)
+        return _fit(x, cdiv(max(area, 128 * per_thread), block_cols), block_cols, per_thread)
+    per_thread = _per_thread(x, 16 if block_cols <= 4096 else 32)
+    # Warps that share a row need a barrier. But the card starts only so many programs a microsecond.
+    warps = 4 if block_cols <= 256 and not is_ragged(x) else 1 if is_small(x, 16384) else 2
+    return _fit(x, cdiv(32 * warps * per_thread, block_cols), block_cols, per_thread)
 
 
 def holds_rows(x: Tensor, *others: Tensor | None) -> bool:
     """Whether whole rows in registers beat reading them twice, which can vectorise a ragged or a transposed load."""
-    if card_of(x).interpreted:
-        return x.shape[1] <= INTERPRETED_ELEMENTS
-    if is_small(x):
-        return x.shape[1] <= 16384
+    if card_of(x).interpreted or is_small(x):
+        return x.shape[1] <= (INTERPRETED_ELEMENTS if card_of(x).interpreted else 16384)
     return x.shape[1] <= (2048 if is_ragged(x) else 4096 if is_transposed(x, *others) else 16384)
 
 
 def spans_tile(x: Tensor, *others: Tensor | None, rereads: bool = False) -> Tile:
     """For walking along rows. If there are too few to fill the card, `across` programs share each."""
-    card, cols = card_of(x), x.shape[1]
     if is_transposed(x, *others):
-        tile = _fit(x, 32, 64, 16) if is_ragged(x) or is_small(x) else _fit(x, 64, 64, 32)
-    elif not card.is_filled_by(len(x)):
-        tile = _fit(x, 1, 2048 if is_small(x, 16384) else 4096, 16)
-    else:  # The last step is partly empty, so a row takes several. Few large programs keep their rows in the cache.
-        step = min(max(next_power_of_2(cols // 6), 1024), 4096 if is_ragged(x) else 8192)
-        return _fit(x, 1, step, 16 if rereads and not is_ragged(x) else 32)._replace(across=1)
-    return tile._replace(
-        across=_walkers(tile.across, cdiv(tile.across, max(8 * card.sms // max(tile.down, 1), 1)))
-    )
+        return _split_rows(x, _fit(x, 32, 64, 16) if is_ragged(x) or is_small(x) else _fit(x, 64, 64, 32))
+    if not card_of(x).is_filled_by(len(x)):
+        return _split_rows(x, _fit(x, 1, 2048 if is_small(x, 16384) else 4096, 16))
+    # The last step is partly empty, so a row takes several. Few large programs keep their rows in the L2 cache.
+    step = min(max(next_power_of_2(x.shape[1] // 6), 1024), 4096 if is_ragged(x) and not rereads else 8192)
+    return _fit(x, 1, step, 16 if rereads and (step == 8192 or not is_ragged(x)) else 32)._replace(across=1)
 
 
 def losses_tile(x: Tensor) -> Tile:
-    """A tiny problem gets one program, which can finish the mean too."""
     block_rows, block_cols = map(next_power_of_2, x.shape)
-    if block_rows * block_cols <= 8192:
+    if block_rows * block_cols <= 8192:  # One program, which can finish the mean too.
         return _fit(x, block_rows, block_cols, 8)
-    return (
-        whole_rows_tile(x)
-        if block_cols <= (8192 if is_small(x, 8192) else 256 if is_transposed(x) else 1024)
-        else spans_tile(x)
-    )
+    if is_small(x, 8192) and 1024 < block_cols <= 8192:
+        return _fit(x, 1, block_cols, 8 if block_cols <= 4096 else 16)
+    return whole_rows_tile(x) if block_cols <= (256 if is_transposed(x) else 1024) else spans_tile(x)
 
 
 def merging_tile(x: Tensor, block_splits: int) -> Tile:
+    """For the partial results of split rows."""
     block_rows = min(next_power_of_2(len(x)), max(4096 // block_splits, 1))
     warps = min(cdiv(block_rows * block_splits, 256), 16)
     return Tile(block_rows, block_splits, warps, cdiv(len(x), block_rows), 1)
@@ -128,28 +121,36 @@ def logits_gradient_tile(x: Tensor) -> Tile:
 
 
 def row_sum_tile(x: Tensor) -> Tile:
-    (rows, cols), block_cols = x.shape, next_power_of_2(x.shape[1])
+    (rows, cols), block_cols, ragged = x.shape, next_power_of_2(x.shape[1]), is_ragged(x)
     if is_transposed(x):
-        if is_small(x, 32768) and block_cols * min(next_power_of_2(rows), 8) <= (
-            8192 if is_ragged(x) else 16384
-        ):
-            return _fit(x, max(2048 // block_cols, 8), block_cols, 16 if is_ragged(x) else 32)
-        return spans_tile(x)
-    if cols <= (1024 if is_ragged(x) else 2048):
+        if is_small(x, 32768) and block_cols * min(next_power_of_2(rows), 8) <= (8192 if ragged else 16384):
+            return _fit(x, max(2048 // block_cols, 8), block_cols, 16 if ragged else 32)
+        return _split_rows(x, _fit(x, 64, 32, 16) if ragged or is_small(x) else _fit(x, 64, 64, 32))
+    if cols <= (1024 if ragged else 2048):
         return whole_rows_tile(x)
-    # One SM can load 65,536 elements in the time that a second launch would take.
-    block = block_cols if cols <= 65536 and is_small(x, 2**17) else 8192
-    return _fit(x[:1], 1, block, _per_thread(x, 32))._replace(down=rows)
+    # One SM can load 128 KiB in the time that a second launch would take.
+    block = block_cols if cols * x.itemsize <= 2**17 and is_small(x, 2**17) else 8192
+    return _fit(x[:1], 1, block, _per_thread(x, 16))._replace(down=rows)
+
+
+def long_norm_tile(x: Tensor, *others: Tensor | None) -> Tile | None:
+    """For walking along rows that would spill: loaded one at a time, each element takes a register of its own."""
+    sms, ragged = card_of(x).sms, x.shape[1] % 16 or any(m is not None and is_ragged(m) for m in (x, *others))
+    if card_of(x).interpreted or not ragged or x.shape[1] <= (16384 if is_small(x) else 4096):
+        return None
+    if is_transposed(x, *others) and len(x) >= 4 * sms:
+        return _fit(x, 8, 512, 8)._replace(across=1)
+    return _fit(x, 1, 2048 if len(x) >= 8 * sms else 4096 if len(x) >= 2 * sms else 8192, 8)._replace(across=1)
 
 
 def norm_backward_tiles(x: Tensor, *others: Tensor | None) -> tuple[Tile, Tile | None]:
     """A tile of rows and, if other programs are to sum down the columns, their tile."""
     (rows, cols), card, transposed = x.shape, card_of(x), is_transposed(x, *others)
     few, wide = rows <= 4 * card.sms and is_small(x, 16384), cols > (512 if transposed else 8192)
-    if card.interpreted or not (few or wide):
+    if card.interpreted or not (few or wide):  # 16 warps an SM, with their sums in registers.
         tile = _fit(x, cdiv(2048, next_power_of_2(cols)), next_power_of_2(cols), 16)
-        return tile._replace(down=min(tile.down, max(16 * card.sms // tile.warps, 1))), None
-    tile = _fit(x, 8, 512, 16) if transposed and not few else _fit(x, 1, 4096 if cols > 2048 else 2048, 16)
+        return tile._replace(down=min(tile.down, cdiv(16 * card.sms, tile.warps))), None
+    tile = _fit(x, 8, 256, 8) if transposed and not few else _fit(x, 1, 4096 if few and cols > 2048 else 2048, 8)
     return tile._replace(warps=8), column_sums_tile(x, *others, warps=8)
 
 

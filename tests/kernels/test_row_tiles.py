@@ -181,3 +181,9 @@ def test_any_shape_gets_tiles_that_a_card_can_launch(op, rows, cols, by_columns,
         assert all(size > 0 and size & (size - 1) == 0 for size in (*sides, call.kwargs["num_warps"]))
         assert call.kwargs["num_warps"] * (32 if CARDS[arch].arch else 64) <= 1024
         assert call.kwargs.get("BLOCK_ROWS", 1) * call.kwargs.get("BLOCK_COLS", 1) <= 32768
+
+
+@pytest.mark.parametrize("op", [GELU, GATE], ids=lambda op: op.id)
+def test_the_tiles_that_a_user_gets_sum_tall_columns_accurately(op, device, monkeypatch):
+    monkeypatch.undo()
+    check_gradients(op, op.inputs((4000, 19), torch.float32, device))

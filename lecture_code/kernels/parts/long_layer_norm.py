@@ -28,7 +28,10 @@ def long_layer_norm_kernel(
     lane = aligned_like_rows(tl.arange(0, BLOCK_COLS)[None, :], cols)
 
     # Welford's method: each lane keeps the mean of what it has seen, and the sum of squares about that mean.
-    means, squares = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32), tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
+    means, squares = (
+        tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32),
+        tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32),
+    )
     for step in range(tl.cdiv(cols, BLOCK_COLS)):
         col = step * BLOCK_COLS + lane
         x = load_summed(source, residual, total_ptr, row, col)

@@ -23,21 +23,21 @@ from lecture_code.kernels.support import launch
 
 @triton.jit
 def store_softmax(
-    out: tl.tuple, x: tl.tuple, row: tl.tensor, at: tl.tensor, mask: tl.tensor, row_max: tl.tensor, scale: tl.tensor,
-    P: tl.constexpr
+    out: tl.tuple, x: tl.tuple, row: tl.tensor, at: tl.tensor, mask: tl.tensor, row_max: tl.tensor, scale: tl.tensor
 ) -> None:  # fmt: skip
+    # Neither will be needed again, and the L2 cache should keep the rows that wait for their second reading.
     values = tl.load(pointers_at(x, row, at), mask, eviction_policy="evict_first").to(tl.float32)
-    tl.store(pointers_at(out, row, at), tl.exp(values - row_max) * scale, mask, eviction_policy=P)
+    tl.store(pointers_at(out, row, at), tl.exp(values - row_max) * scale, mask, eviction_policy="evict_first")
 
 
 @triton.jit
 def long_softmax_kernel(
     out: tl.tuple, x: tl.tuple, partials_ptr: tl.tensor, skew: tl.tensor, span: tl.tensor, splits: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, P: tl.constexpr, Q: tl.constexpr
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, _, positions = locate_span(x.cols, span, splits, skew, BLOCK_ROWS)
     if partials_ptr is None:
-        row_max, denominator, _sum = absorb_span(x, row, row < x.rows, positions, span, skew, BLOCK_COLS, Q)
+        row_max, denominator, _sum = absorb_span(x, row, row < x.rows, positions, span, skew, BLOCK_COLS)
     else:
         row_max, denominator, _sum = merge_spans(partials_ptr, row, x.rows, splits, BLOCK_SPLITS)
     scale = tl.div_rn(1.0, denominator)
@@ -47,18 +47,18 @@ def long_softmax_kernel(
         0, span, BLOCK_COLS
     ):  # Backwards, since what was read last is likeliest to be in the cache.
         at = first + (span - BLOCK_COLS - step) + tl.arange(0, BLOCK_COLS)[None, :]
-        store_softmax(out, x, row, at, (row < x.rows) & (at < end), row_max, scale, P)
+        store_softmax(out, x, row, at, (row < x.rows) & (at < end), row_max, scale)
     if skew is not None:
-        store_softmax(out, x, row, edge, (row < x.rows) & is_edge, row_max, scale, P)
+        store_softmax(out, x, row, edge, (row < x.rows) & is_edge, row_max, scale)
 
 
 def long_softmax_(out: Tensor, x: Tensor) -> None:
-    tile, cols = spans_tile(x, rereads=True), x.shape[1]
+    tile, cols = spans_tile(x, rereads=1), x.shape[1]
     skew = skew_for(x, cols)
     launch(
         long_softmax_kernel, tile.programs, as_skewed(out, skew), as_skewed(x, skew), span_stats(x, tile), skew,
         span_of(tile, cols), tile.across,
-        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, BLOCK_SPLITS=splits_block(tile), P=POLICY[0], Q=POLICY[1], num_warps=tile.warps,
+        BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, BLOCK_SPLITS=splits_block(tile), num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -142,7 +142,7 @@ def long_softmax_backward_kernel(
 
 
 def long_softmax_backward_(grad_x: Tensor, out: Tensor, grad_out: Tensor) -> None:
-    tile, (rows, cols) = spans_tile(out, grad_out, rereads=True), out.shape
+    tile, (rows, cols) = spans_tile(out, grad_out, rereads=2), out.shape
     skew = skew_for(grad_out, cols)
     arguments = as_skewed(out, skew), as_skewed(grad_out, skew), skew, span_of(tile, cols), tile.across
     constants = {"BLOCK_ROWS": tile.rows, "BLOCK_COLS": tile.cols, "num_warps": tile.warps}
@@ -154,6 +154,3 @@ def long_softmax_backward_(grad_x: Tensor, out: Tensor, grad_out: Tensor) -> Non
         long_softmax_backward_kernel, tile.programs, as_skewed(grad_x, skew), weighted, total, *arguments,
         BLOCK_SPLITS=splits_block(tile), **constants,
     )  # fmt: skip
-
-
-POLICY = None, None

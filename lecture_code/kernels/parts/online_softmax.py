@@ -24,10 +24,10 @@ def quick_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def absorb_logits(
-    pointers: tl.tensor, mask: tl.tensor, row_max: tl.tensor, denominator: tl.tensor, row_sum: tl.tensor, Q: tl.constexpr = None
+    pointers: tl.tensor, mask: tl.tensor, row_max: tl.tensor, denominator: tl.tensor, row_sum: tl.tensor
 ) -> tl.tensor:
     """One step: when the running max rises, the denominator so far shrinks to match."""
-    x = tl.load(pointers, mask, other=float("-inf"), eviction_policy=Q).to(tl.float32)
+    x = tl.load(pointers, mask, other=float("-inf")).to(tl.float32)
     new_max = tl.maximum(row_max, tl.max(x, axis=1, keep_dims=True))
     added = tl.sum(quick_exp(x - new_max), axis=1, keep_dims=True)
     denominator = denominator * quick_exp(row_max - new_max) + added
@@ -37,7 +37,7 @@ def absorb_logits(
 @triton.jit
 def absorb_span(
     x: tl.tuple, row: tl.tensor, is_read: tl.tensor, positions: tl.tuple, span: tl.tensor, skew: tl.tensor,
-    BLOCK_COLS: tl.constexpr, Q: tl.constexpr = None,
+    BLOCK_COLS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The max, the denominator and the plain sum of a span of each row."""
     first, end, edge, is_edge = positions
@@ -51,7 +51,7 @@ def absorb_span(
     for step in range(0, span, BLOCK_COLS):
         at = first + step + tl.arange(0, BLOCK_COLS)[None, :]
         row_max, denominator, row_sum = absorb_logits(
-            pointers_at(x, row, at), is_read & (at < end), row_max, denominator, row_sum, Q
+            pointers_at(x, row, at), is_read & (at < end), row_max, denominator, row_sum
         )
     return row_max, denominator, row_sum
 

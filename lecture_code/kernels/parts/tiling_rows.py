@@ -59,13 +59,19 @@ def pointwise_tile(x: Tensor, *others: Tensor | None) -> Tile:
 def column_sums_tile(x: Tensor, *others: Tensor | None, warps: int = 4) -> Tile:
     """For a pointwise kernel that also sums down the columns."""
     sms, ragged, transposed = card_of(x).sms, is_ragged(x), is_transposed(x, *others)
-    if len(x) <= 4 * sms and is_small(x, 8192 if ragged else 32768):  # With one tile down, one launch does.
-        block_rows, per_thread = next_power_of_2(len(x)), _per_thread(x, 16)
-        return _fit(x, block_rows, max(32 * warps * per_thread // block_rows, 8), per_thread)
+    # With one tile down, one launch does. It is narrow, since its warps exchange a sum for each column.
+    if (block_rows := next_power_of_2(len(x))) <= 4 * sms and is_small(x, 8192 if ragged else 32768):
+        per_thread = _per_thread(x, 16)
+        block_cols = max(32 * warps * per_thread // block_rows, 8)
+        return _fit(x, block_rows, block_cols if block_rows == 1 else min(block_cols, 64), per_thread)
     per_thread, block_cols = 8 if ragged or transposed else 16, (8 if transposed else 16) * warps
     tile = _fit(x, 32 * warps * per_thread // block_cols, block_cols, per_thread)
     # Each further step spares the threads an exchange of sums, but leaves the card fewer programs.
-    steps = tile.down if tile.down <= 4 else min(max(tile.programs // (8 * sms), 1 if is_small(x) else 2), 2 * warps)
+    steps = (
+        tile.down
+        if tile.down <= 4
+        else min(max(tile.programs // (8 * sms), 1 if is_small(x) else 2), 2 * warps)
+    )
     return tile._replace(down=cdiv(tile.down, max(steps, 1)))
 
 
@@ -88,15 +94,15 @@ def holds_rows(x: Tensor, *others: Tensor | None) -> bool:
     return x.shape[1] <= (2048 if is_ragged(x) else 4096 if is_transposed(x, *others) else 16384)
 
 
-def spans_tile(x: Tensor, *others: Tensor | None, rereads: bool = False) -> Tile:
-    """For walking along rows. If there are too few to fill the card, `across` programs share each."""
+def spans_tile(x: Tensor, *others: Tensor | None, rereads: int = 0) -> Tile:
+    """For walking along rows, of which `rereads` tensors are read twice. Too few rows to fill the card are split."""
     if is_transposed(x, *others):
         return _split_rows(x, _fit(x, 32, 64, 16) if is_ragged(x) or is_small(x) else _fit(x, 64, 64, 32))
     if not card_of(x).is_filled_by(len(x)):
         return _split_rows(x, _fit(x, 1, 2048 if is_small(x, 16384) else 4096, 16))
     # The last step is partly empty, so a row takes several. Few large programs keep their rows in the L2 cache.
-    step = min(max(next_power_of_2(x.shape[1] // 6), 1024), 4096 if is_ragged(x) and not rereads else 8192)
-    return _fit(x, 1, step, 16 if rereads and (step == 8192 or not is_ragged(x)) else 32)._replace(across=1)
+    step = min(max(next_power_of_2(x.shape[1] // 4), 1024), 16384 // (rereads or (4 if is_ragged(x) else 2)))
+    return _fit(x, 1, step, 16 if rereads == 1 and step == 8192 else 32)._replace(across=1)
 
 
 def losses_tile(x: Tensor) -> Tile:
@@ -140,17 +146,26 @@ def long_norm_tile(x: Tensor, *others: Tensor | None) -> Tile | None:
         return None
     if is_transposed(x, *others) and len(x) >= 4 * sms:
         return _fit(x, 8, 512, 8)._replace(across=1)
-    return _fit(x, 1, 2048 if len(x) >= 8 * sms else 4096 if len(x) >= 2 * sms else 8192, 8)._replace(across=1)
+    return _fit(x, 1, 2048 if len(x) >= 8 * sms else 4096 if len(x) >= 2 * sms else 8192, 8)._replace(
+        across=1
+    )
 
 
 def norm_backward_tiles(x: Tensor, *others: Tensor | None) -> tuple[Tile, Tile | None]:
     """A tile of rows and, if other programs are to sum down the columns, their tile."""
     (rows, cols), card, transposed = x.shape, card_of(x), is_transposed(x, *others)
-    few, wide = rows <= 4 * card.sms and is_small(x, 16384), cols > (512 if transposed else 8192)
+    few, wide = (
+        next_power_of_2(rows) <= 4 * card.sms and is_small(x, 16384),
+        cols > (512 if transposed else 8192),
+    )
     if card.interpreted or not (few or wide):  # 16 warps an SM, with their sums in registers.
         tile = _fit(x, cdiv(2048, next_power_of_2(cols)), next_power_of_2(cols), 16)
         return tile._replace(down=min(tile.down, cdiv(16 * card.sms, tile.warps))), None
-    tile = _fit(x, 8, 256, 8) if transposed and not few else _fit(x, 1, 4096 if few and cols > 2048 else 2048, 8)
+    if transposed and not few:  # Up to 8 rows, as long as that leaves every SM a program.
+        block_rows = min(next_power_of_2(cdiv(rows, card.sms)), 8)
+        tile = _fit(x, block_rows, 4096 // block_rows, 16)
+    else:
+        tile = _fit(x, 1, 4096 if few and cols > 2048 else 2048, 8)
     return tile._replace(warps=8), column_sums_tile(x, *others, warps=8)
 
 

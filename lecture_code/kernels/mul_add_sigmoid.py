@@ -164,12 +164,13 @@ def _backward(
     """A gradient without a dtype is not wanted, and is left empty."""
     shapes, dtypes = (x.shape, w.shape, b_shape), (x_dtype, w_dtype, b_dtype)
     grads = _backward_outputs(grad_out, out, x, w, b_shape, *dtypes)
-    ways = [dtype and _summed_way(shape, out) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    ways = [_summed_way(shape, out) if dtype else None for shape, dtype in zip(shapes, dtypes, strict=True)]
     matrices = _broadcast(out, grad_out, x, w)
     tile = (column_sums_tile if "down" in ways or "both" in ways else pointwise_tile)(*matrices)
     parts = {None: 1, "down": tile.down, "across": tile.across, "both": tile.programs}
     partials = [
-        dtype and new_partials(grad, parts[way]) for grad, way, dtype in zip(grads, ways, dtypes, strict=True)
+        new_partials(grad, parts[way]) if dtype else None
+        for grad, way, dtype in zip(grads, ways, dtypes, strict=True)
     ]
     launch(
         mul_add_sigmoid_backward_kernel, tile.programs, *map(as_matrix, matrices), *partials,

@@ -4,9 +4,10 @@
 
 After its matmul, eager PyTorch launches up to three kernels that read 4 output-sized tensors and write 3, and a
 mask. Here all that happens to the tile while it is still in registers, and only the residual is read. The
-backward pass is one kernel for dropout, activation and bias, and two matmuls that it leaves to PyTorch.
+backward pass is one kernel for dropout, activation and bias, and two matmuls.
 
-On a Hopper card, a large 16-bit layer runs `persistent_linear_kernel`, a tuned twin of `linear_kernel`.
+`linear_kernel` is the kernel to read. A layer with too few tiles to fill the card takes split-K, and has its epilogue
+in `finish_linear_kernel`. On a Hopper card, a large 16-bit layer runs `persistent_linear_kernel`, a tuned twin.
 """
 
 from typing import Any
@@ -18,9 +19,11 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.bias_act import bias_act_reference
-from lecture_code.kernels.parts.activations import activate, activation_backward, check_activation, gelu_slope
+from lecture_code.kernels.parts.activation_backward import activation_backward
+from lecture_code.kernels.parts.activations import activate, check_activation
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import (
+    Dropout,
     as_dropout,
     check_dropout,
     draw_seed,
@@ -31,26 +34,20 @@ from lecture_code.kernels.parts.dropout import (
 from lecture_code.kernels.parts.matmul import (
     add_bias,
     add_product,
-    as_matrix,
     cast_operands,
     check_layer,
     grouped_tile,
     load_matrix,
     store_matrix,
 )
-from lecture_code.kernels.parts.partial_sums import add_partials
-from lecture_code.kernels.parts.tiling import tile_for
-from lecture_code.kernels.parts.tiling_matmul import matmul_tiling
-from lecture_code.kernels.parts.tma import can_describe, suits_tma
-from lecture_code.kernels.parts.tma_linear import persistent_linear_
-from lecture_code.kernels.support import (
-    check_shape,
-    check_tensors,
-    flatten_rows,
-    launch,
-    promoted_dtype,
-    tile_indices,
-)
+from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operands
+from lecture_code.kernels.parts.partial_sums import sum_partials
+from lecture_code.kernels.parts.split_k import partial_products
+from lecture_code.kernels.parts.tiling import partials_tile
+from lecture_code.kernels.parts.tiling_matmul import beats_cublas, gemv_tiling, matmul_tiling
+from lecture_code.kernels.parts.tma import suits_tma
+from lecture_code.kernels.parts.tma_linear import persistent_linear_, staged_bytes
+from lecture_code.kernels.support import check_shape, check_tensors, flatten_rows, launch, promoted_dtype
 
 
 def linear_reference(
@@ -66,50 +63,43 @@ def linear_reference(
 
 @triton.jit
 def linear_kernel(
-    out_ptr: tl.tensor, z_ptr: tl.tensor, x: tl.tuple, weight_t: tl.tuple, bias_ptr: tl.tensor,
-    residual: tl.tuple, dropout: tl.tuple, gain: tl.tensor,
-    ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    out: tl.tuple, z_out: tl.tuple, residual: tl.tuple, bias_ptr: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
+    x: tl.tuple, weight_t: tl.tuple, ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, cols = x.rows, weight_t.cols
-    row, col = grouped_tile(tl.program_id(0), rows, cols, BLOCK_ROWS, BLOCK_COLS)
-    mask = (row < rows) & (col < cols)
-
-    z = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-    z = add_product(z, x, weight_t, row, col, 0, x.cols, BLOCK_DEPTH)
-
-    z = add_bias(z, bias_ptr, col, cols)  # The epilogue starts here.
-    if z_ptr is not None:  # The backward pass will want the activation's slope.
-        tl.store(z_ptr + row * cols + col, z, mask)
-    out = activate(z, ACTIVATION)
-    if dropout is not None:
-        out = tl.where(is_kept(dropout, row, col), gain * out, 0.0)
-    if residual is not None:
-        out += load_matrix(residual, row, col).to(tl.float32)
-    tl.store(out_ptr + row * cols + col, out, mask)
+    row, col = grouped_tile(tl.program_id(0), out.rows, out.cols, BLOCK_M, BLOCK_N)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    acc = add_product(acc, aligned(x), aligned(weight_t), row, col, 0, x.cols, BLOCK_K, PRECISION)
+    linear_epilogue(acc, row, col, out, z_out, residual, bias_ptr, dropout, gain, ACTIVATION)
 
 
 @triton.jit
-def linear_backward_kernel(
-    column_sums_ptr: tl.tensor, grad_z: tl.tuple, grad_out: tl.tuple, saved: tl.tuple,
-    dropout: tl.tuple, gain: tl.tensor, ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+def linear_epilogue(
+    acc: tl.tensor, row: tl.tensor, col: tl.tensor, out: tl.tuple, z_out: tl.tuple, residual: tl.tuple,
+    bias_ptr: tl.tensor, dropout: tl.tuple, gain: tl.tensor, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, col = tile_indices(grad_z.cols, BLOCK_ROWS, BLOCK_COLS)
-    grad = load_matrix(grad_out, row, col).to(tl.float32)
+    z = add_bias(acc, bias_ptr, col, out.cols)
+    if z_out is not None:  # The backward pass will want the activation's slope.
+        store_matrix(aligned(z_out), row, col, z)
+    y = activate(z, ACTIVATION)
     if dropout is not None:
-        grad = tl.where(is_kept(dropout, row, col), gain * grad, 0.0)
-    if ACTIVATION is not None:
-        z = load_matrix(saved, row, col).to(tl.float32)
-        if ACTIVATION == "relu":
-            grad = tl.where(z <= 0, 0.0, grad)
-        elif ACTIVATION == "sigmoid":
-            grad *= tl.sigmoid(z) * tl.sigmoid(-z)
-        else:
-            grad *= gelu_slope(z)
-    store_matrix(grad_z, row, col, grad)
+        y = tl.where(is_kept(dropout, row, col), gain * y, 0.0)
+    if residual is not None:
+        y += load_matrix(aligned(residual), row, col).to(tl.float32)
+    store_matrix(aligned(out), row, col, y)
 
-    # This tile's share of the bias's gradient.
-    share_ptr = column_sums_ptr + tl.min(row) // BLOCK_ROWS * grad_z.cols
-    tl.store(share_ptr + col, tl.sum(grad, axis=0, keep_dims=True), col < grad_z.cols)
+
+@triton.jit
+def finish_linear_kernel(
+    out: tl.tuple, z_out: tl.tuple, residual: tl.tuple, bias_ptr: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
+    partials_ptr: tl.tensor, parts: tl.tensor, size: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK_PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    # Only a small output is split, so 32 bits will do.
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    acc = sum_partials(partials_ptr, index, parts, size, BLOCK_PARTS)
+    row, col = index // out.cols, index % out.cols
+    linear_epilogue(acc, row, col, out, z_out, residual, bias_ptr, dropout, gain, ACTIVATION)
 
 
 # ---- Formulas, for higher derivatives ----
@@ -122,14 +112,6 @@ def _forward_formula(
     z = F.linear(x, weight, bias)
     out = dropout_formula(bias_act_reference(z, activation=activation), seed, dropout_p)
     return out if residual is None else out + residual, z
-
-
-def _backward_formula(
-    grad_out: Tensor, dtype: torch.dtype, saved: Tensor, seed: Tensor | None, dropout_p: float, activation: str | None
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    grad = dropout_formula(grad_out.to(dtype), seed, dropout_p)
-    grad_z = activation_backward(grad, saved.sigmoid() if activation == "sigmoid" else saved, activation)
-    return grad_z, grad_z.sum(0, dtype=torch.float32)
 
 
 # ---- Launchers ----
@@ -148,40 +130,51 @@ def _forward(
     seed: Tensor | None, dropout_p: float, activation: str | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, z = _forward_outputs(x, weight, bias, residual, keep_z)
-    kept, bias = z if keep_z else None, None if bias is None else bias.contiguous()
-    epilogue = as_dropout(seed, dropout_p), dropout_gain(dropout_p), activation
-    if suits_tma(x, weight.T, out) and all(each is None or can_describe(each) for each in (kept, residual)):
-        persistent_linear_(out, kept, x, weight.T, bias, residual, *epilogue)
-        return out, z
-    # A shallow layer is mostly epilogue, which narrow tiles hide by taking turns on a multiprocessor.
-    tiling = matmul_tiling(x, len(x), len(weight), x.shape[1], widest=256 if x.shape[1] > 64 else 128)
-    launch(
-        linear_kernel, tiling.programs, out, kept, as_matrix(x), as_matrix(weight.T), bias, as_matrix(residual),
-        *epilogue, **tiling.constants,
+    _linear_(
+        out, z if keep_z else None, x, weight.T, None if bias is None else bias.contiguous(), residual,
+        as_dropout(seed, dropout_p), dropout_gain(dropout_p), activation,
     )  # fmt: skip
     return out, z
 
 
-def _backward_outputs(grad_out: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
-    grad_z = grad_out.new_empty(grad_out.shape, dtype=dtype)
-    return grad_z, grad_out.new_empty(grad_out.shape[1], dtype=torch.float32)
+def _linear_(
+    out: Tensor, z: Tensor | None, x: Tensor, weight_t: Tensor, bias: Tensor | None, residual: Tensor | None,
+    dropout: Dropout | None, gain: float, activation: str | None,
+) -> None:  # fmt: skip
+    """Choose a kernel for the shapes and the layouts, and launch it."""
+    x, weight_t = pack_operands(x, weight_t, *out.shape)
+    gemm = gemm_of(x, weight_t, *out.shape)
+    tiling = gemv_tiling(gemm) if weight_t.stride(0) == 1 else None
+    if tiling is None and suits_tma(gemm, x, weight_t):
+        tuned = matmul_tiling(gemm._replace(tma=True), staged=staged_bytes(out, x, residual))
+        if tuned.parts > 1 or suits_tma(gemm, x, weight_t, out, z, residual):  # Split-K stores by pointers.
+            gemm, tiling = gemm._replace(tma=True), tuned
+    tiling = tiling or matmul_tiling(gemm)
+    epilogue = *map(as_operand, (out, z, residual)), bias, dropout, gain
+    if tiling.parts > 1:
+        partials = partial_products(x, weight_t, gemm, tiling)
+        tile = partials_tile(out, tiling.parts, out.numel())
+        launch(
+            finish_linear_kernel, tile.across, *epilogue, partials, tiling.parts, out.numel(),
+            ACTIVATION=activation, BLOCK_PARTS=tile.rows, BLOCK=tile.cols, num_warps=tile.warps,
+        )  # fmt: skip
+    elif gemm.tma:
+        persistent_linear_(out, z, x, weight_t, bias, residual, dropout, gain, activation, tiling)
+    else:
+        launch(
+            linear_kernel, tiling.programs, *epilogue, as_operand(x), as_operand(weight_t),
+            ACTIVATION=activation, **tiling.constants,
+        )  # fmt: skip
 
 
-@opaque(_backward_outputs, formula=_backward_formula)
-def _backward(
-    grad_out: Tensor, dtype: torch.dtype, saved: Tensor | None,
-    seed: Tensor | None, dropout_p: float, activation: str | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradient of z = x Wᵀ + bias, and its sum over rows."""
-    (grad_z, grad_bias), (rows, cols) = _backward_outputs(grad_out, dtype), grad_out.shape
-    tile = tile_for(grad_out, rows, cols, elements=4096, max_cols=64)
-    column_sums = grad_bias.new_empty(tile.down, cols)
-    launch(
-        linear_backward_kernel, tile.programs, column_sums, as_matrix(grad_z), as_matrix(grad_out), as_matrix(saved),
-        as_dropout(seed, dropout_p), dropout_gain(dropout_p),
-        ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols,
-    )  # fmt: skip
-    return grad_z, add_partials(grad_bias, column_sums)
+@opaque(lambda a, b: a.new_empty(a.shape[0], b.shape[1]), formula=torch.mm)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A product of the backward pass. It has no epilogue, so it is ours only where cuBLAS is slow."""
+    M, N = len(a), b.shape[1]
+    if not beats_cublas(gemm_of(a, b, M, N)):
+        return torch.mm(a, b)
+    _linear_(out := a.new_empty(M, N), None, a, b, None, None, None, 1.0, None)
+    return out
 
 
 # ---- Autograd ----
@@ -213,19 +206,18 @@ class FusedLinear(FusedFunction):
         if grad_out is not None and ctx.activation is None and seed is None:
             grad_z = flatten_rows(grad_out).to(weight.dtype)
         elif grad_out is not None:
-            grad_z, grad_bias = _backward(
-                flatten_rows(grad_out), weight.dtype, saved, seed, ctx.dropout_p, ctx.activation
-            )
+            grad_z, grad_bias = activation_backward(
+                flatten_rows(grad_out), weight.dtype, weight.dtype if needed[2] else None, ctx.activation,
+                saved, False, None, seed, ctx.dropout_p,
+            )  # fmt: skip
         if grad_kept is not None:
             grad_z, grad_bias = grad_kept if grad_z is None else grad_z + grad_kept, None
         if grad_z is None:
             return (None,) * len(needed)
-        if needed[2] and grad_bias is None:
-            grad_bias = grad_z.sum(0)
         return (
-            grad_z @ weight if needed[0] else None,
-            grad_z.T @ x if needed[1] else None,
-            grad_bias if needed[2] else None,
+            _matmul(grad_z, weight) if needed[0] else None,
+            _matmul(grad_z.T, x) if needed[1] else None,
+            (grad_z.sum(0) if grad_bias is None else grad_bias) if needed[2] else None,
             grad_out if needed[3] else None,
             None, None, None,
         )  # fmt: skip

@@ -12,7 +12,8 @@ Here it is 3 and 5, because the graph is cut at the one tensor that is small, `l
 Here `factor` is `scale / (1 - p)`. Each sum on the right is one kernel with one accumulator. The four other
 products have a thin side, and share `thin_product`. The mask is never stored.
 
-On a Hopper card, a large 16-bit layer runs `tma_adapted_matmul_kernel`, a tuned twin of `adapted_matmul_kernel`.
+Two tuned variants take the place of `low_rank_kernel` and `adapted_matmul_kernel`. A small layer does the work of both
+in one launch (`parts/small_lora.py`), and on a Hopper card a large 16-bit layer loads by TMA (`parts/tma_lora.py`).
 """
 
 from typing import Any
@@ -41,10 +42,16 @@ from lecture_code.kernels.parts.matmul import (
     check_layer,
     grouped_tile,
     load_matrix,
+    matmul_dtype,
+    split_k_tile,
+    store_matrix,
 )
+from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operand, pack_operands
 from lecture_code.kernels.parts.partial_sums import add_partials
-from lecture_code.kernels.parts.tiling import card_of, dot_side
-from lecture_code.kernels.parts.tiling_matmul import depth_per_part, matmul_tiling
+from lecture_code.kernels.parts.small_lora import small_lora_
+from lecture_code.kernels.parts.split_k import partial_products, partials_for
+from lecture_code.kernels.parts.tiling import dot_side
+from lecture_code.kernels.parts.tiling_matmul import adapted_tiling, is_small_lora, matmul_tiling, thin_tiling
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_lora import tma_adapted_matmul_
 from lecture_code.kernels.support import (
@@ -54,6 +61,7 @@ from lecture_code.kernels.support import (
     check_tensors,
     flatten_rows,
     launch,
+    promoted_dtype,
 )
 
 MAX_RANK = 256
@@ -63,6 +71,7 @@ def lora_linear_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
     *, scale: float, dropout_p: float = 0.0,
 ) -> Tensor:  # fmt: skip
+    lora_a, lora_b = lora_a.to(weight.dtype), lora_b.to(weight.dtype)
     return F.linear(x, weight, bias) + scale * F.linear(F.linear(F.dropout(x, dropout_p), lora_a), lora_b)
 
 
@@ -71,168 +80,187 @@ def lora_linear_reference(
 
 @triton.jit
 def adapted_matmul_kernel(
-    out_ptr: tl.tensor, x: tl.tuple, weight: tl.tuple, low: tl.tuple, up: tl.tuple, bias_ptr: tl.tensor,
+    out: tl.tuple, x: tl.tuple, weight: tl.tuple, low: tl.tuple, up: tl.tuple, bias_ptr: tl.tensor,
     dropout: tl.tuple, BLOCK_RANK: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = mask(low @ up) + x @ weight + bias"""
-    rows, cols = x.rows, weight.cols
-    row, col = grouped_tile(tl.program_id(0), rows, cols, BLOCK_ROWS, BLOCK_COLS)
+    row, col = grouped_tile(tl.program_id(0), out.rows, out.cols, BLOCK_M, BLOCK_N)
 
     # The adapter goes first, so that it can be masked alone. A second accumulator would not fit in the registers.
-    total = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-    total = add_product(total, low, up, row, col, 0, low.cols, BLOCK_RANK)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    acc = add_product(acc, aligned(low), aligned(up), row, col, 0, low.cols, BLOCK_RANK, PRECISION)
     if dropout is not None:
-        total = tl.where(is_kept(dropout, row, col), total, 0.0)
-    total = add_product(total, x, weight, row, col, 0, x.cols, BLOCK_DEPTH)
-    tl.store(out_ptr + row * cols + col, add_bias(total, bias_ptr, col, cols), (row < rows) & (col < cols))
+        acc = tl.where(is_kept(dropout, row, col), acc, 0.0)
+    acc = add_product(acc, aligned(x), aligned(weight), row, col, 0, x.cols, BLOCK_K, PRECISION)
+    store_matrix(aligned(out), row, col, add_bias(acc, bias_ptr, col, out.cols))
+
+
+@triton.jit
+def finish_lora_kernel(
+    out: tl.tuple, partials_ptr: tl.tensor, parts: tl.tensor, low: tl.tuple, up: tl.tuple, bias_ptr: tl.tensor,
+    dropout: tl.tuple, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """The same, where split-K has left x @ weight as partial sums."""
+    row, col = grouped_tile(tl.program_id(0), out.rows, out.cols, BLOCK, BLOCK)
+    acc = add_product(tl.zeros([BLOCK, BLOCK], tl.float32), low, up, row, col, 0, low.cols, 16, PRECISION)
+    if dropout is not None:
+        acc = tl.where(is_kept(dropout, row, col), acc, 0.0)
+    inside = (row < out.rows) & (col < out.cols)
+    for part in tl.range(parts, num_stages=4):
+        acc += tl.load(partials_ptr + (part * out.rows + row) * out.cols + col, inside)
+    store_matrix(aligned(out), row, col, add_bias(acc, bias_ptr, col, out.cols))
 
 
 @triton.jit
 def thin_product(
-    program: tl.tensor, out_ptr: tl.tensor, out_strides: tl.tuple, wide: tl.tuple, thin: tl.tuple,
-    factor: tl.tensor, dropout: tl.tuple, parts: tl.tensor, span: tl.tensor,
-    TRANSPOSED: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    program: tl.tensor, out: tl.tuple, part_stride: tl.tensor, wide: tl.tuple, thin: tl.tuple,
+    factor: tl.tensor, dropout: tl.tuple, span: tl.tensor, TRANSPOSED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out[:, part] = factor * mask(wide) @ thin, over one span of the sum. It waits on loading `wide`."""
-    row, rank = grouped_tile(program // parts, wide.rows, thin.cols, BLOCK_ROWS, BLOCK_RANK)
-    part = (program % parts).to(tl.int64)
-
-    total = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
-    for start in range(part * span, tl.minimum((part + 1) * span, wide.cols), BLOCK_DEPTH):
-        inner = start + tl.arange(0, BLOCK_DEPTH)
-        tile = load_matrix(wide, row, inner[None, :])
+    """A tile of factor * mask(wide) @ thin, over one part of split-K. It waits on loading `wide`."""
+    part, row, rank = split_k_tile(program, out.rows, out.cols, BLOCK_M, BLOCK_N)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(part * span, tl.minimum((part + 1) * span, wide.cols), BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)
+        tile = load_matrix(aligned(wide), row, k[None, :])
         if dropout is not None:  # The mask belongs to x, so it turns over when x does.
-            kept = (
-                is_kept(dropout, inner[None, :], row) if TRANSPOSED else is_kept(dropout, row, inner[None, :])
-            )
+            kept = is_kept(dropout, k[None, :], row) if TRANSPOSED else is_kept(dropout, row, k[None, :])
             tile = tl.where(kept, tile, 0.0)
-        total = add_dot(total, tile, load_matrix(thin, inner[:, None], rank))
-    out_ptr += row * out_strides[0] + part * out_strides[1] + rank * out_strides[2]
-    tl.store(out_ptr, factor * total, (row < wide.rows) & (rank < thin.cols))
+        acc = add_dot(acc, tile, load_matrix(aligned(thin), k[:, None], rank), PRECISION)
+    out_ptr = out.ptr + part * part_stride + row * out.row_stride + rank * out.col_stride
+    tl.store(out_ptr, factor * acc, (row < out.rows) & (rank < out.cols))
 
 
 @triton.jit
 def low_rank_kernel(
-    out_ptr: tl.tensor, out_strides: tl.tuple, wide: tl.tuple, thin: tl.tuple,
-    factor: tl.tensor, dropout: tl.tuple, parts: tl.tensor, span: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    out: tl.tuple, part_stride: tl.tensor, wide: tl.tuple, thin: tl.tuple,
+    factor: tl.tensor, dropout: tl.tuple, span: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`low`, or its gradient."""
     thin_product(
-        tl.program_id(0), out_ptr, out_strides, wide, thin, factor, dropout, parts, span,
-        False, BLOCK_ROWS, BLOCK_RANK, BLOCK_DEPTH,
+        tl.program_id(0), out, part_stride, wide, thin, factor, dropout, span,
+        False, BLOCK_M, BLOCK_N, BLOCK_K, PRECISION,
     )  # fmt: skip
 
 
 @triton.jit
 def adapter_gradients_kernel(
-    grad_a_ptr: tl.tensor, a_strides: tl.tuple, x_t: tl.tuple, grad_low: tl.tuple,
-    grad_b_ptr: tl.tensor, b_strides: tl.tuple, grad_out_t: tl.tuple, low: tl.tuple,
-    dropout: tl.tuple, a_programs: tl.tensor, parts: tl.tensor, span: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    grad_a_t: tl.tuple, x_t: tl.tuple, grad_low: tl.tuple, grad_b: tl.tuple, grad_out_t: tl.tuple, low: tl.tuple,
+    part_stride: tl.tensor, dropout: tl.tuple, a_programs: tl.tensor, span: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """The two gradients share no data, only a launch: A's hashing then overlaps with B's loads."""
     if tl.program_id(0) < a_programs:
         thin_product(
-            tl.program_id(0), grad_a_ptr, a_strides, x_t, grad_low, 1.0, dropout, parts, span,
-            True, BLOCK_ROWS, BLOCK_RANK, BLOCK_DEPTH,
+            tl.program_id(0), grad_a_t, part_stride, x_t, grad_low, 1.0, dropout, span,
+            True, BLOCK_M, BLOCK_N, BLOCK_K, PRECISION,
         )  # fmt: skip
     else:
         thin_product(
-            tl.program_id(0) - a_programs, grad_b_ptr, b_strides, grad_out_t, low, 1.0, None, parts, span,
-            True, BLOCK_ROWS, BLOCK_RANK, BLOCK_DEPTH,
+            tl.program_id(0) - a_programs, grad_b, part_stride, grad_out_t, low, 1.0, None, span,
+            True, BLOCK_M, BLOCK_N, BLOCK_K, PRECISION,
         )  # fmt: skip
 
 
 # ---- Launchers ----
 
 
-def _adapted_matmul(
-    x: Tensor, weight: Tensor, low: Tensor, up: Tensor, bias: Tensor | None, dropout: Dropout | None
-) -> Tensor:
-    out, bias = x.new_empty(x.shape[0], weight.shape[1]), None if bias is None else bias.contiguous()
-    if suits_tma(x, weight, out):
-        tma_adapted_matmul_(out, x, weight, low, up, bias, dropout)
-        return out
-    tiling = matmul_tiling(x, x.shape[0], weight.shape[1], x.shape[1])
+def _adapted_layer_(
+    out: Tensor, low: Tensor | None, x: Tensor, weight: Tensor, down: Tensor, up: Tensor, bias: Tensor | None,
+    factor: float, x_dropout: Dropout | None, out_dropout: Dropout | None,
+) -> None:  # fmt: skip
+    """low = factor * mask(x) @ down, and out = mask(low @ up) + x @ weight + bias. Both passes have this form."""
+    (M, N), rank = out.shape, len(up)
+    x, weight = pack_operands(x, weight, M, N)
+    gemm = gemm_of(x, weight, M, N)
+    down = pack_operand(down.T, gemm, is_left=False).T
+    if is_small_lora(gemm, rank, masked=(x_dropout or out_dropout) is not None):
+        tiling = matmul_tiling(gemm, rank=dot_side(rank))
+        down = down.to(x.dtype)  # Rounding it in every program would take longer.
+        small_lora_(out, low, x, weight, down, up, bias, factor, x_dropout, out_dropout, tiling)
+        return
+    low = x.new_empty(M, rank) if low is None else low
+    _low_rank_(low, x, down, factor, x_dropout)
+    gemm = gemm._replace(tma=suits_tma(gemm, x, weight, out))
+    tiling = adapted_tiling(gemm, rank, masked=out_dropout is not None)
+    adapter = as_operand(low), as_operand(up), bias, out_dropout
+    if tiling.parts > 1:
+        launch(
+            finish_lora_kernel, cdiv(M, 32) * cdiv(N, 32), as_operand(out), partial_products(x, weight, gemm, tiling),
+            tiling.parts, *adapter, BLOCK=32, PRECISION=gemm.precision,
+        )  # fmt: skip
+    elif gemm.tma:
+        tma_adapted_matmul_(out, x, weight, low, up, bias, out_dropout, tiling)
+    else:
+        launch(
+            adapted_matmul_kernel, tiling.programs, *map(as_operand, (out, x, weight)), *adapter,
+            BLOCK_RANK=dot_side(rank, min(tiling.k, 32)), **tiling.constants,
+        )  # fmt: skip
+
+
+def _low_rank_(low: Tensor, wide: Tensor, thin: Tensor, factor: float, dropout: Dropout | None) -> None:
+    tiling = thin_tiling(gemm_of(wide, wide, *low.shape))  # Only the wide operand's layout matters.
+    partials = partials_for(low, tiling)
     launch(
-        adapted_matmul_kernel, tiling.programs, out, *map(as_matrix, (x, weight, low, up)), bias, dropout,
-        dot_side(low.shape[1], tiling.blocks[2]), *tiling.blocks, **tiling.options,
+        low_rank_kernel, tiling.programs, as_matrix(partials[0]), low.numel(), as_operand(wide), as_operand(thin),
+        factor, dropout, tiling.span, **tiling.constants,
     )  # fmt: skip
-    return out
+    if tiling.parts > 1:
+        add_partials(low, partials)
 
 
-def _thin_tiling(
-    like: Tensor, rows: int, rank: int, depth: int, transposed: bool
-) -> tuple[tuple[int, int, int], dict[str, int]]:
-    """The blocks and the options. Memory is kept busy by many bytes in flight, so the steps are deep."""
-    most, options = (32, 64, 128), {"num_warps": 2, "num_stages": 4}
-    if card_of(like).interpreted:
-        most = 512, 256, 512
-    elif like.dtype == torch.float32:
-        most, options = (64, 64, 16), {"num_warps": 4, "num_stages": 3}
-    elif rank > 32:
-        most, options = (64, 64, 64), {"num_warps": 4, "num_stages": 4}
-    elif transposed:
-        most, options = (64, 64, 128), {"num_warps": 4, "num_stages": 3}
-    return (dot_side(rows, most[0]), dot_side(rank, most[1]), dot_side(depth, most[2])), options
-
-
-def _low_rank(wide: Tensor, thin: Tensor, factor: float, dropout: Dropout | None) -> Tensor:
-    (rows, depth), rank = wide.shape, thin.shape[1]
-    blocks, options = _thin_tiling(wide, rows, rank, depth, transposed=False)
-    tiles = cdiv(rows, blocks[0]) * cdiv(rank, blocks[1])
-    span = depth_per_part(wide, tiles, depth)
-    out, parts = wide.new_empty(rows, rank), max(cdiv(depth, span), 1)
-    partials = out[None] if parts == 1 else out.new_empty(parts, rows, rank, dtype=torch.float32)
-    launch(
-        low_rank_kernel, tiles * parts, partials, (rank, rows * rank, 1), as_matrix(wide), as_matrix(thin), factor,
-        dropout, parts, span, *blocks, **options,
-    )  # fmt: skip
-    if parts > 1:
-        add_partials(out, partials)
-    return out
-
-
-def _adapter_gradients(
-    x: Tensor, grad_low: Tensor, grad_out: Tensor, low: Tensor, dropout: Dropout | None
-) -> Tensor:
-    """The gradients of A and B, flat and end to end. Each is a long sum over the rows, which is cut into parts."""
-    (rows, rank), inputs, outputs = low.shape, x.shape[1], grad_out.shape[1]
-    blocks, options = _thin_tiling(x, max(inputs, outputs), rank, rows, transposed=True)
-    a_tiles, b_tiles = (cdiv(width, blocks[0]) * cdiv(rank, blocks[1]) for width in (inputs, outputs))
-    span = depth_per_part(x, cdiv(a_tiles + b_tiles, 2), rows)
-    size, parts = rank * (inputs + outputs), max(cdiv(rows, span), 1)
-    sums = x.new_empty(parts, size, dtype=torch.float32)
-    launch(
-        adapter_gradients_kernel, (a_tiles + b_tiles) * parts,
-        sums, (1, size, inputs), as_matrix(x.T), as_matrix(grad_low),
-        sums[:, rank * inputs :], (rank, size, 1), as_matrix(grad_out.T), as_matrix(low),
-        dropout, a_tiles * parts, parts, span, *blocks, **options,
-    )  # fmt: skip
-    return add_partials(x.new_empty(size), sums)
-
-
-@opaque(
-    lambda x, weight, _, a, *__: (
-        x.new_empty(x.shape[0], weight.shape[0]),
-        x.new_empty(x.shape[0], a.shape[0]),
+def _adapter_gradients_(
+    grads: Tensor, x: Tensor, grad_low: Tensor, grad_out: Tensor, low: Tensor, dropout: Dropout | None
+) -> None:
+    """The gradients of A and B, flat and end to end. Their K is the number of tokens."""
+    rank, inputs, outputs = low.shape[1], x.shape[1], grad_out.shape[1]
+    tiling = thin_tiling(gemm_of(x.T, grad_out.T, inputs + outputs, rank))
+    a_programs, b_programs = (
+        cdiv(width, tiling.m) * cdiv(rank, tiling.n) * tiling.parts for width in (inputs, outputs)
     )
-)
+    partials = partials_for(grads, tiling)
+    grad_a, grad_b = _split_adapter(partials[0], rank, inputs, outputs)
+    launch(
+        adapter_gradients_kernel, a_programs + b_programs, as_matrix(grad_a.T), as_operand(x.T), as_operand(grad_low),
+        as_matrix(grad_b), as_operand(grad_out.T), as_operand(low), len(grads), dropout, a_programs, tiling.span,
+        **tiling.constants,
+    )  # fmt: skip
+    if tiling.parts > 1:
+        add_partials(grads, partials)
+
+
+def _split_adapter(grads: Tensor, rank: int, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:
+    grad_a, grad_b = grads.split_with_sizes((rank * inputs, outputs * rank))
+    return grad_a.view(rank, inputs), grad_b.view(outputs, rank)
+
+
+def _forward_outputs(
+    keep_low: bool, x: Tensor, weight: Tensor, _: Any, lora_a: Tensor, *__: Any
+) -> tuple[Tensor, Tensor]:
+    low = x.new_empty(x.shape[:-1].numel() if keep_low else 0, lora_a.shape[0])
+    return x.new_empty(*x.shape[:-1], weight.shape[0]), low
+
+
+@opaque(_forward_outputs)
 def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
+    keep_low: bool, x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
     seed: Tensor | None, scale: float, dropout_p: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    low = _low_rank(x, lora_a.T, scale * dropout_gain(dropout_p), as_dropout(seed, dropout_p))
-    return _adapted_matmul(x, weight.T, low, lora_b.T, bias, None), low
+    out, low = _forward_outputs(keep_low, x, weight, bias, lora_a)
+    _adapted_layer_(
+        flatten_rows(out), low if keep_low else None, flatten_rows(x), weight.T, lora_a.T, lora_b.T,
+        None if bias is None else bias.contiguous(), scale * dropout_gain(dropout_p), as_dropout(seed, dropout_p), None,
+    )  # fmt: skip
+    return out, low
 
 
 def _backward_outputs(
     needs_x: bool, needs_adapter: bool, x: Tensor, lora_a: Tensor, lora_b: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    size = lora_a.numel() + lora_b.numel()
-    return x.new_empty(x.shape if needs_x else 0), x.new_empty(size if needs_adapter else 0)
+    size = lora_a.numel() + lora_b.numel() if needs_adapter else 0
+    return x.new_empty(x.shape if needs_x else 0), x.new_empty(size, dtype=promoted_dtype(lora_a, lora_b))
 
 
 @opaque(_backward_outputs)
@@ -241,10 +269,17 @@ def _backward(
     low: Tensor, grad_out: Tensor, seed: Tensor | None, scale: float, dropout_p: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradient of x, and those of A and B end to end. What is not needed is empty."""
-    dropout = as_dropout(seed, dropout_p)
-    grad_low = _low_rank(grad_out, lora_b, scale * dropout_gain(dropout_p), None)
-    grads = _adapter_gradients(x, grad_low, grad_out, low, dropout) if needs_adapter else x.new_empty(0)
-    grad_x = _adapted_matmul(grad_out, weight, grad_low, lora_a, None, dropout) if needs_x else x.new_empty(0)
+    grad_x, grads = _backward_outputs(needs_x, needs_adapter, x, lora_a, lora_b)
+    grad_out, grad_low = flatten_rows(grad_out), low.new_empty(low.shape)
+    factor, dropout = scale * dropout_gain(dropout_p), as_dropout(seed, dropout_p)
+    if needs_x:
+        _adapted_layer_(
+            flatten_rows(grad_x), grad_low, grad_out, weight, lora_b, lora_a, None, factor, None, dropout
+        )
+    else:
+        _low_rank_(grad_low, grad_out, lora_b, factor, None)
+    if needs_adapter:
+        _adapter_gradients_(grads, flatten_rows(x), grad_low, grad_out, low, dropout)
     return grad_x, grads
 
 
@@ -252,12 +287,14 @@ def _backward(
 
 
 class LoraLinear(FusedFunction):
+    """The launchers flatten the leading dimensions. Done out here, each view would be a node for autograd to run."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
         seed: Tensor | None, scale: float, dropout_p: float,
     ) -> Tensor:  # fmt: skip
-        out, low = _forward(x, weight, bias, lora_a, lora_b, seed, scale, dropout_p)
+        out, low = _forward(True, x, weight, bias, lora_a, lora_b, seed, scale, dropout_p)
         ctx.save_for_backward(x, lora_a, lora_b, weight, low, seed)
         ctx.scale, ctx.dropout_p = scale, dropout_p
         return out
@@ -269,12 +306,15 @@ class LoraLinear(FusedFunction):
         grad_x, grads = _backward(
             needs_x, needs_a or needs_b, x, lora_a, lora_b, weight, low, grad_out, seed, ctx.scale, ctx.dropout_p
         )  # fmt: skip
+        grad_a = grad_b = None
+        if needs_a or needs_b:
+            grad_a, grad_b = _split_adapter(grads, lora_a.shape[0], x.shape[-1], weight.shape[0])
         return (
             grad_x if needs_x else None,
-            grad_out.T @ x if needs_weight else None,  # W is frozen as a rule, and then costs nothing.
-            grad_out.sum(0) if needs_bias else None,
-            grads[: lora_a.numel()].view(lora_a.shape) if needs_a else None,
-            grads[lora_a.numel() :].view(lora_b.shape) if needs_b else None,
+            flatten_rows(grad_out).T @ flatten_rows(x) if needs_weight else None,  # W is frozen as a rule.
+            flatten_rows(grad_out).sum(0) if needs_bias else None,
+            grad_a if needs_a else None,
+            grad_b if needs_b else None,
             None, None, None,
         )  # fmt: skip
 
@@ -284,7 +324,7 @@ def lora_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor,
     *, scale: float, dropout_p: float = 0.0,
 ) -> Tensor:  # fmt: skip
-    """`x Wᵀ + bias + scale * dropout(x) Aᵀ Bᵀ`, for a rank from 1 to 256."""
+    """`x Wᵀ + bias + scale * dropout(x) Aᵀ Bᵀ`, for a rank from 1 to 256. A and B may be float32 when x is not."""
     check_layer(x, weight, bias)
     check_tensors(x=x, lora_a=lora_a, lora_b=lora_b)
     if lora_a.ndim != 2 or lora_a.shape[1] != x.shape[-1]:
@@ -296,7 +336,9 @@ def lora_linear(
     check_shape("lora_b", lora_b, (weight.shape[0], lora_a.shape[0]))
     scale, dropout_p = check_number("scale", scale), check_dropout(dropout_p)
 
-    tensors = cast_operands(flatten_rows(x), weight=weight, bias=bias, lora_a=lora_a, lora_b=lora_b)
+    tensors = cast_operands(x, weight=weight, bias=bias)
+    for name, matrix in ("lora_a", lora_a), ("lora_b", lora_b):  # The kernels round float32 as they load it.
+        is_ready = matrix.dtype in (torch.float32, tensors[0].dtype)
+        tensors.append(matrix if is_ready else matrix.to(matmul_dtype(x, **{name: matrix})))
     arguments: list[Any] = [*tensors, draw_seed(dropout_p, x.device), scale, dropout_p]
-    out = record(LoraLinear, *arguments) if needs_grad(*tensors) else _forward(*arguments)[0]
-    return out.view(*x.shape[:-1], weight.shape[0])
+    return record(LoraLinear, *arguments) if needs_grad(*tensors) else _forward(False, *arguments)[0]

@@ -6,7 +6,7 @@ B [outputs, rank], as in `nn.Linear` and PEFT. The rank is at most 64.
 Eager PyTorch launches twelve kernels. For each row it reads x twice, moves a hidden-sized tensor 13 times and an
 output-sized one 11 times. If a row's hidden layer fits on the chip, one kernel reads x once and writes the output.
 If not, each layer gets a kernel, and the hidden layer is written and read. The backward pass is all matmuls, which
-it leaves to PyTorch. float32 is multiplied in full precision, never as TF32.
+it leaves to PyTorch.
 """
 
 from typing import Any, NamedTuple
@@ -18,8 +18,10 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
-from lecture_code.kernels.parts.matmul import cast_operands
-from lecture_code.kernels.parts.tiling import card_of, dot_side
+from lecture_code.kernels.parts.matmul import add_dot, cast_operands
+from lecture_code.kernels.parts.operands import uses_tf32
+from lecture_code.kernels.parts.tiling import dot_side
+from lecture_code.kernels.parts.tiling_matmul import lora_mlp_blocks
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -33,7 +35,6 @@ from lecture_code.kernels.support import (
 )
 
 MAX_RANK = 64
-MANY_ROWS = 24_576  # From here on, even the tallest tiles give most multiprocessors work.
 
 
 def lora_mlp_reference(
@@ -83,12 +84,12 @@ def load_b_and_bias(layer: tl.tuple, out: tl.tensor, BLOCK_RANK: tl.constexpr) -
 
 @triton.jit
 def add_adapter(
-    base: tl.tensor, low: tl.tensor, b: tl.tensor, rank: tl.tensor, scale: tl.tensor
+    base: tl.tensor, low: tl.tensor, b: tl.tensor, rank: tl.tensor, scale: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """base + scale * low Bᵀ, where `base` is x Wᵀ and `low` is x Aᵀ."""
     # The padding is 0 already, unless x holds an infinity: that times 0 is NaN.
     low = tl.where(tl.arange(0, low.shape[1])[None, :] < rank, scale * low, 0.0)
-    return tl.dot(low.to(b.dtype), b, base, input_precision="ieee")
+    return add_dot(base, low.to(b.dtype), b, PRECISION)
 
 
 @triton.jit
@@ -99,7 +100,7 @@ def relu(z: tl.tensor) -> tl.tensor:
 @triton.jit
 def layer_from_memory(
     x_ptr: tl.tensor, x_stride: tl.tensor, row: tl.tensor, rows: tl.tensor, layer: tl.tuple, out: tl.tensor,
-    scale: tl.tensor, BLOCK_IN: tl.constexpr, BLOCK_RANK: tl.constexpr,
+    scale: tl.tensor, BLOCK_IN: tl.constexpr, BLOCK_RANK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The tile [row, out] of layer(x). Each piece of x is loaded once, and serves both W and A."""
     b, bias = load_b_and_bias(layer, out, BLOCK_RANK)
@@ -113,9 +114,9 @@ def layer_from_memory(
         )
         w = load_transposed(layer.weight, out, col, layer.outputs, layer.inputs)
         a = load_transposed(layer.lora_a, tl.arange(0, BLOCK_RANK), col, layer.rank, layer.inputs)
-        base = tl.dot(x, w, base, input_precision="ieee")
-        low = tl.dot(x, a, low, input_precision="ieee")
-    return add_adapter(base, low, b, layer.rank, scale) + bias
+        base = add_dot(base, x, w, PRECISION)
+        low = add_dot(low, x, a, PRECISION)
+    return add_adapter(base, low, b, layer.rank, scale, PRECISION) + bias
 
 
 @triton.jit
@@ -123,7 +124,7 @@ def lora_mlp_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor,
     first: tl.tuple, second: tl.tuple, scale: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_HIDDEN: tl.constexpr, BLOCK_OUT: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
+    BLOCK_RANK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_ROWS rows through both layers. Their hidden layer never leaves the chip."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -133,11 +134,12 @@ def lora_mlp_kernel(
     a = load_transposed(second.lora_a, tl.arange(0, BLOCK_RANK), unit, second.rank, second.inputs)
     b, bias = load_b_and_bias(second, out, BLOCK_RANK)
 
-    z = layer_from_memory(x_ptr, x_stride, row, rows, first, unit, scale, BLOCK_IN, BLOCK_RANK)
+    z = layer_from_memory(x_ptr, x_stride, row, rows, first, unit, scale, BLOCK_IN, BLOCK_RANK, PRECISION)
     hidden = tl.where(unit[None, :] < first.outputs, relu(z).to(w.dtype), 0.0)
 
-    base, low = tl.dot(hidden, w, input_precision="ieee"), tl.dot(hidden, a, input_precision="ieee")
-    z = add_adapter(base, low, b, second.rank, scale) + bias
+    base = add_dot(tl.zeros([BLOCK_ROWS, BLOCK_OUT], tl.float32), hidden, w, PRECISION)
+    low = add_dot(tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32), hidden, a, PRECISION)
+    z = add_adapter(base, low, b, second.rank, scale, PRECISION) + bias
     mask = (row[:, None] < rows) & (out[None, :] < second.outputs)
     tl.store(out_ptr + row[:, None] * second.outputs + out[None, :], tl.sigmoid(z), mask)
 
@@ -146,12 +148,12 @@ def lora_mlp_kernel(
 def lora_layer_kernel(
     x_ptr: tl.tensor, x_stride: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, layer: tl.tuple, scale: tl.tensor,
     RELU: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_OUT: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
+    BLOCK_RANK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program computes one tile of one layer, of any width."""
     row, out = tile_indices(layer.outputs, BLOCK_ROWS, BLOCK_OUT)
     z = layer_from_memory(
-        x_ptr, x_stride, tl.ravel(row), rows, layer, tl.ravel(out), scale, BLOCK_IN, BLOCK_RANK
+        x_ptr, x_stride, tl.ravel(row), rows, layer, tl.ravel(out), scale, BLOCK_IN, BLOCK_RANK, PRECISION
     )
     result = relu(z) if RELU else tl.sigmoid(z)
     tl.store(out_ptr + row * layer.outputs + out, result, (row < rows) & (out < layer.outputs))
@@ -165,24 +167,17 @@ def _layer(weight: Tensor, bias: Tensor | None, lora_a: Tensor, lora_b: Tensor) 
     return Layer._make((*tensors, weight.shape[1], weight.shape[0], lora_a.shape[0]))
 
 
-def _tiling(x: Tensor, whole_mlp: bool) -> tuple[int, int, dict[str, int]]:
-    """A tile's rows, the inputs taken in one turn of the loop, and the launch's options."""
-    rows, inputs = x.shape
-    if x.dtype == torch.float32:  # It has no tensor cores to feed.
-        return dot_side(rows, 32), dot_side(inputs, 16), {}
-    if whole_mlp and rows >= MANY_ROWS and card_of(x).shared_bytes >= 200_000:  # An H100 has 227 KB.
-        return 256, dot_side(inputs, 64), {"num_warps": 16, "num_stages": 3}
-    return dot_side(rows, 64), dot_side(inputs, 32), {}  # This fits the 64 KB of the smallest card.
+def _constants(x: Tensor, whole_mlp: bool) -> dict[str, Any]:
+    return lora_mlp_blocks(x, whole_mlp) | {"PRECISION": "tf32" if uses_tf32(x) else "ieee"}
 
 
 def _one_layer(x: Tensor, layer: Layer, scale: float, relu: bool) -> Tensor:
     rows = x.shape[0]
     out = x.new_empty(rows, layer.outputs)
-    (block_rows, block_in, options), block_out = _tiling(x, whole_mlp=False), dot_side(layer.outputs, 128)
+    constants, block_out = _constants(x, whole_mlp=False), dot_side(layer.outputs, 128)
     launch(
-        lora_layer_kernel, cdiv(rows, block_rows) * cdiv(layer.outputs, block_out), x, x.stride(0), out, rows,
-        layer, scale, RELU=relu, BLOCK_ROWS=block_rows, BLOCK_IN=block_in, BLOCK_OUT=block_out,
-        BLOCK_RANK=dot_side(layer.rank), **options,
+        lora_layer_kernel, cdiv(rows, constants["BLOCK_ROWS"]) * cdiv(layer.outputs, block_out), x, x.stride(0), out,
+        rows, layer, scale, RELU=relu, BLOCK_OUT=block_out, BLOCK_RANK=dot_side(layer.rank), **constants,
     )  # fmt: skip
     return out
 
@@ -212,11 +207,10 @@ def _forward(
         return _one_layer(_one_layer(x, first, scale, relu=True), second, scale, relu=False)
 
     out = _layer_output(x, weight2)
-    block_rows, block_in, options = _tiling(x, whole_mlp=True)
+    constants = _constants(x, whole_mlp=True)
     launch(
-        lora_mlp_kernel, cdiv(rows, block_rows), x, x.stride(0), out, rows, first, second, scale,
-        BLOCK_ROWS=block_rows, BLOCK_IN=block_in, BLOCK_HIDDEN=block_hidden, BLOCK_OUT=block_out,
-        BLOCK_RANK=block_rank, **options,
+        lora_mlp_kernel, cdiv(rows, constants["BLOCK_ROWS"]), x, x.stride(0), out, rows, first, second, scale,
+        BLOCK_HIDDEN=block_hidden, BLOCK_OUT=block_out, BLOCK_RANK=block_rank, **constants,
     )  # fmt: skip
     return out
 

@@ -31,9 +31,10 @@ from lecture_code.kernels.parts.matmul import (
     matmul_dtype,
     store_matrix,
 )
+from lecture_code.kernels.parts.operands import gemm_of, uses_tf32
 from lecture_code.kernels.parts.partial_sums import add_partials
 from lecture_code.kernels.parts.tiling import block_for, dot_side
-from lecture_code.kernels.parts.tiling_matmul import matmul_tiling
+from lecture_code.kernels.parts.tiling_matmul import outer_gradient_blocks, outer_tiling
 from lecture_code.kernels.support import cdiv, flatten_rows, launch
 
 MAX_INPUTS = 32_768  # The products' numbers then fit in 32 bits.
@@ -63,38 +64,38 @@ def symmetrise_kernel(sym_ptr: tl.tensor, weight: tl.tuple, n: tl.tensor, BLOCK:
 def outer_matmul_kernel(
     parts_ptr: tl.tensor, u: tl.tuple, x: tl.tuple, sym_ptr: tl.tensor,
     u_stride: tl.tensor, col_stride: tl.tensor, cols: tl.tensor,
-    TRIANGLE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    TRIANGLE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """parts[row, part, col] = Σ u[row, i] x[row, j] S(i, col, j), over every i and over one part's j."""
-    parts = (x.cols - 1) // BLOCK_DEPTH + 1
+    parts = (x.cols - 1) // BLOCK_K + 1
     tiles = tl.num_programs(0) // parts
     # In a triangle the last parts are the longest, so they go first.
     part = parts - 1 - tl.program_id(0) // tiles
-    row, col = grouped_tile(tl.program_id(0) % tiles, x.rows, cols, BLOCK_ROWS, BLOCK_COLS)
-    j = part * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
+    row, col = grouped_tile(tl.program_id(0) % tiles, x.rows, cols, BLOCK_M, BLOCK_N)
+    j = part * BLOCK_K + tl.arange(0, BLOCK_K)
     right = load_matrix(x, row, j[None, :]).to(tl.float32)  # It stays on the chip for the whole loop.
     sym_ptr += col * col_stride + j[:, None]
 
-    total, lost = (
-        tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32),
-        tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32),
+    acc, lost = (
+        tl.zeros([BLOCK_M, BLOCK_N], tl.float32),
+        tl.zeros([BLOCK_M, BLOCK_N], tl.float32),
     )
-    for i in range(tl.minimum((part + 1) * BLOCK_DEPTH, u.cols) if TRIANGLE else u.cols):
+    for i in range(tl.minimum((part + 1) * BLOCK_K, u.cols) if TRIANGLE else u.cols):
         left = load_matrix(u, row, tl.full([1, 1], i, tl.int64)).to(tl.float32)
         if TRIANGLE:  # The block on the diagonal holds each of its pairs twice.
-            left *= tl.where(i < part * BLOCK_DEPTH, 1.0, 0.5)
+            left *= tl.where(i < part * BLOCK_K, 1.0, 0.5)
         products = tl.where(j[None, :] < x.cols, left * right, 0.0)  # An infinity times the padding is NaN.
         sym = tl.load(sym_ptr, (j[:, None] < x.cols) & (col < cols), other=0.0)
-        if sym.dtype == tl.float32:  # Kahan's summation: what one step rounds away goes into the next.
+        if sym.dtype == tl.float32 and PRECISION != "tf32":
+            # Kahan's summation: what one step rounds away goes into the next.
             step = tl.dot(products, sym, lost, input_precision="ieee")
-            lost = tl.where(tl.abs(total + step) < float("inf"), step - (total + step - total), 0.0)
-            total += step
+            lost = tl.where(tl.abs(acc + step) < float("inf"), step - (acc + step - acc), 0.0)
+            acc += step
         else:
-            total = tl.dot(products.to(sym.dtype), sym, total)
+            acc = add_dot(acc, products.to(sym.dtype), sym, PRECISION)
         sym_ptr += u_stride
-    tl.store(
-        parts_ptr + (part.to(tl.int64) * x.rows + row) * cols + col, total, (row < x.rows) & (col < cols)
-    )
+    tl.store(parts_ptr + (part.to(tl.int64) * x.rows + row) * cols + col, acc, (row < x.rows) & (col < cols))
 
 
 @triton.jit
@@ -108,7 +109,7 @@ def redo_infinities_kernel(
         tile = load_matrix(x, row, start + tl.arange(0, BLOCK)[None, :]).to(tl.float32)
         infinite |= tl.max((tl.abs(tile) == float("inf")).to(tl.int32), axis=1, keep_dims=True)
     if tl.max(infinite) > 0:
-        total = tl.zeros([BLOCK_ROWS, BLOCK], tl.float32)
+        acc = tl.zeros([BLOCK_ROWS, BLOCK], tl.float32)
         for start in range(0, weight_t.rows, BLOCK):
             pair = start + tl.arange(0, BLOCK)
             products = load_matrix(x, row, pair[None, :] // x.cols) * load_matrix(
@@ -116,10 +117,8 @@ def redo_infinities_kernel(
             )
             products = tl.where(pair[None, :] < weight_t.rows, products, 0.0)
             weights = load_matrix(weight_t, pair[:, None], col).to(products.dtype)
-            total = tl.dot(products, weights, total, input_precision="ieee")
-        store_matrix(
-            out, tl.where(infinite > 0, row, out.rows), col, add_bias(total, bias_ptr, col, out.cols)
-        )
+            acc = tl.dot(products, weights, acc, input_precision="ieee")
+        store_matrix(out, tl.where(infinite > 0, row, out.rows), col, add_bias(acc, bias_ptr, col, out.cols))
 
 
 @triton.jit
@@ -135,24 +134,24 @@ def store_square(
 @triton.jit
 def outer_weight_gradient_kernel(
     grad_weight_ptr: tl.tensor, x_t: tl.tuple, grad_out: tl.tuple,
-    SIDE: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    SIDE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """grad_Wᵀ = (x ⊗ x)ᵀ grad_out, for a square of SIDE × SIDE pairs below the diagonal, and for its mirror image."""
-    n, across, col_tiles = x_t.rows, tl.cdiv(x_t.rows, SIDE), tl.cdiv(grad_out.cols, BLOCK_COLS)
+    n, across, col_tiles = x_t.rows, tl.cdiv(x_t.rows, SIDE), tl.cdiv(grad_out.cols, BLOCK_N)
     square = tl.program_id(0) // col_tiles
     top, left = square // across * SIDE, square % across * SIDE
     if left <= top:
-        out = (tl.program_id(0) % col_tiles).to(tl.int64) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
-        total = tl.zeros([SIDE * SIDE, BLOCK_COLS], tl.float32)
-        for start in range(0, x_t.cols, BLOCK_DEPTH):
-            sample = start + tl.arange(0, BLOCK_DEPTH)
+        out = (tl.program_id(0) % col_tiles).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        acc = tl.zeros([SIDE * SIDE, BLOCK_N], tl.float32)
+        for start in range(0, x_t.cols, BLOCK_K):
+            sample = start + tl.arange(0, BLOCK_K)
             x_i = load_matrix(x_t, top + tl.arange(0, SIDE)[:, None], sample[None, :])
             x_j = load_matrix(x_t, left + tl.arange(0, SIDE)[:, None], sample[None, :])
-            products = (x_i[:, None, :] * x_j[None, :, :]).reshape(SIDE * SIDE, BLOCK_DEPTH)
-            total = add_dot(total, products, load_matrix(grad_out, sample[:, None], out))
-        store_square(grad_weight_ptr, total, top, left, n, out, grad_out.cols, SIDE)
+            products = (x_i[:, None, :] * x_j[None, :, :]).reshape(SIDE * SIDE, BLOCK_K)
+            acc = add_dot(acc, products, load_matrix(grad_out, sample[:, None], out), PRECISION)
+        store_square(grad_weight_ptr, acc, top, left, n, out, grad_out.cols, SIDE)
         if left < top:
-            mirrored = total.reshape(SIDE, SIDE, BLOCK_COLS).permute(1, 0, 2).reshape(SIDE * SIDE, BLOCK_COLS)
+            mirrored = acc.reshape(SIDE, SIDE, BLOCK_N).permute(1, 0, 2).reshape(SIDE * SIDE, BLOCK_N)
             store_square(grad_weight_ptr, mirrored, left, top, n, out, grad_out.cols, SIDE)
 
 
@@ -161,11 +160,11 @@ def outer_weight_gradient_kernel(
 
 def _outer_matmul(u: Tensor, x: Tensor, sym: Tensor, bias: Tensor | None, triangle: bool) -> Tensor:
     """`sym` is [u's columns, the result's columns, n]."""
-    (rows, n), cols = x.shape, sym.shape[1]
-    tiling = matmul_tiling(x, rows, cols, n, copies=cdiv(n, 64))
-    parts = x.new_empty(cdiv(n, tiling.blocks[2]), rows, cols, dtype=torch.float32)
+    rows, cols = len(x), sym.shape[1]
+    tiling = outer_tiling(gemm_of(x, x, rows, cols))
+    parts = x.new_empty(tiling.parts, rows, cols, dtype=torch.float32)
     launch(
-        outer_matmul_kernel, tiling.programs * len(parts), parts, as_matrix(u), as_matrix(x), sym,
+        outer_matmul_kernel, tiling.programs, parts, as_matrix(u), as_matrix(x), sym,
         sym.stride(0), sym.stride(1), cols, TRIANGLE=triangle, **tiling.constants,
     )  # fmt: skip
     return add_partials(x.new_empty(rows, cols), parts, bias)
@@ -202,15 +201,11 @@ def _weight_gradient_output(grad_out: Tensor, x: Tensor, dtype: torch.dtype) -> 
 @opaque(_weight_gradient_output)
 def _weight_gradient(grad_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     grad_weight = _weight_gradient_output(grad_out, x, dtype)
-    (samples, n), outputs = x.shape, grad_out.shape[1]
-    most_cols, most_depth = (32, 16) if x.dtype == torch.float32 else (128, 64)
-    side = block_for(x, n, 8, most=32)
-    block_cols = dot_side(outputs, block_for(x, outputs, most_cols, most=512))
-    block_depth = dot_side(samples, block_for(x, samples, most_depth, most=512))
+    blocks = outer_gradient_blocks(x, grad_out.shape[1])
+    programs = cdiv(x.shape[1], blocks["SIDE"]) ** 2 * cdiv(grad_out.shape[1], blocks["BLOCK_N"])
     launch(
-        outer_weight_gradient_kernel, cdiv(n, side) ** 2 * cdiv(outputs, block_cols), grad_weight,
-        as_matrix(x.T.contiguous()), as_matrix(grad_out), SIDE=side, BLOCK_COLS=block_cols, BLOCK_DEPTH=block_depth,
-        num_stages=3,
+        outer_weight_gradient_kernel, programs, grad_weight, as_matrix(x.T.contiguous()), as_matrix(grad_out),
+        PRECISION="tf32" if uses_tf32(x) else "ieee", **blocks, num_stages=3,
     )  # fmt: skip
     return grad_weight
 

@@ -1,17 +1,14 @@
-import importlib
-
 import pytest
 
-from lecture_code.kernels.parts import tma_lora
+from lecture_code.kernels.parts.tiling_matmul import TMA_FROM_NS
 from tests.cards import assume_card
 
 
 @pytest.fixture(autouse=True)
 def gpu_tiles_at_small_sizes(monkeypatch):
     """Run a GPU's tiles, and reach the largest of them with few enough rows for the interpreter."""
-    monkeypatch.setattr(importlib.import_module("lecture_code.kernels.lora_mlp"), "MANY_ROWS", 512)
     assume_card(monkeypatch, sms=4)
-    monkeypatch.setattr(tma_lora, "DEEP", 128)
+    monkeypatch.setitem(TMA_FROM_NS, "half", 150)
 
 
 @pytest.fixture

@@ -120,7 +120,7 @@ LAYER_FAULTS = [
     ("weight", lambda weight: weight.half()),
     ("bias", lambda bias: bias[1:]),
 ]
-# With 300 outputs, these rows take tiles of 64×64, 128×128 and 128×256.
+# With 300 outputs, these take small tiles, a K that is shorter than a step, and large tiles.
 MATMUL_SHAPES = [(45, 70), (150, 13), (301, 80)]
 
 
@@ -251,18 +251,22 @@ OPERATIONS = [
     row_sum("cuda-row_sum", cuda.row_sum),
     lora_mlp("lora_mlp", hidden=72, outputs=40, ranks=(5, 3)),
     lora_mlp("lora_mlp-two-kernels", hidden=144, outputs=70, ranks=(40, 5), bias=False, variant=True),
-    lora_mlp("lora_mlp-many-rows", hidden=80, outputs=48, ranks=(5, 16), shapes=[(600, 144)], variant=True),
+    lora_mlp("lora_mlp-many-rows", hidden=80, outputs=48, ranks=(5, 16), shapes=[(750, 144)], variant=True),
     linear("linear", "gelu", outputs=300, residual=True),
     linear("linear-relu", "relu", outputs=40, shapes=[(1100, 20)], variant=True),
     linear("linear-relu-residual", "relu", outputs=70, residual=True, shapes=[(45, 70)], variant=True),
     linear("linear-sigmoid", "sigmoid", outputs=1, shapes=[(45, 70)], variant=True),
     linear("linear-plain", None, outputs=70, bias=False, shapes=[(45, 600)], variant=True),
-    # Rows of a multiple of 16 bytes, for Hopper's kernels: wide tiles, and then narrow ones.
+    linear("linear-split-k", "gelu", outputs=19, residual=True, shapes=[(9, 2100), (9, 2048)], variant=True),
+    linear("linear-packed", "sigmoid", outputs=131, shapes=[(130, 263)], variant=True),
+    # Rows of a multiple of 16 bytes, for Hopper's kernels.
     linear("linear-tma", "gelu", outputs=232, residual=True, shapes=[(650, 72), (270, 136)], variant=True),
     linear("linear-tma-relu", "relu", outputs=232, shapes=[(650, 72)], variant=True),
     lora_linear("lora_linear-tma", rank=70, outputs=136, shapes=[(390, 200), (130, 136)], variant=True),
     lora_linear("lora_linear", rank=5, outputs=300),
     lora_linear("lora_linear-rank-1", rank=1, outputs=20, shapes=[(1100, 20), (20, 1100)], variant=True),
+    lora_linear("lora_linear-split-k", rank=65, outputs=19, shapes=[(9, 2100)], variant=True),
+    lora_linear("lora_linear-packed", rank=3, outputs=131, shapes=[(130, 263)], variant=True),
     lora_linear("lora_linear-rank-256", rank=256, outputs=70, bias=False, shapes=[(45, 70)], variant=True),
     dot_interaction("dot_interaction", vectors=27, shapes=[(13, 40), (21, 16)]),
     dot_interaction("dot_interaction-many", vectors=70, shapes=[(9, 9)], variant=True),

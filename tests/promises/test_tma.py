@@ -9,6 +9,7 @@ import torch
 from lecture_code import kernels
 from lecture_code.kernels import support
 from lecture_code.kernels.parts import tma
+from lecture_code.kernels.parts.operands import gemm_of
 from tests.promises.checks import assert_same_bits, check_gradients, check_values
 from tests.promises.operations import OPERATIONS, each, linear, lora_linear
 from tests.promises.test_dropout import with_known_mask
@@ -17,7 +18,7 @@ from tests.promises.test_other_cards import assert_compiles_and_fits, launch_onc
 TUNED = [op for op in OPERATIONS if "-tma" in op.id]
 DROPPING = [
     linear("linear", "gelu", outputs=232, residual=True, shapes=[(650, 72)], dropout_p=0.1),
-    lora_linear("lora_linear", rank=16, outputs=136, shapes=[(390, 200), (130, 136)], dropout_p=0.3),
+    lora_linear("lora_linear", rank=65, outputs=136, shapes=[(390, 200), (130, 136)], dropout_p=0.3),
 ]
 
 
@@ -50,14 +51,20 @@ def test_what_the_copy_engine_cannot_describe_goes_to_the_plain_kernel(spoil):
     x, weight, out = (
         torch.empty(shape, dtype=torch.float16) for shape in [(650, 144), (232, 72), (650, 232)]
     )
-    assert tma.suits_tma(x[:, :72], weight.T, out)
-    assert not tma.suits_tma(spoil(x), weight.T, out)
+    for a, suits in (x[:, :72], True), (spoil(x), False):
+        assert tma.suits_tma(gemm_of(a, weight.T, *out.shape), a, weight.T, out) == suits
 
 
 @each(DROPPING)
 def test_the_mask_is_the_plain_kernels(op, device):
     for shape in op.shapes:
         check_gradients(with_known_mask(op), op.inputs(shape, torch.float16, device))
+
+
+def test_split_k(device):
+    op = linear("linear", "gelu", outputs=64, residual=True, shapes=[(64, 4104)])
+    assert "tma_split_k_kernel" in kernels_of(lambda: launch_once(op, op.shapes[0], torch.bfloat16))
+    check_values(op, op.inputs(op.shapes[0], torch.bfloat16, device))
 
 
 def test_a_transposed_weight_and_a_sliced_input(device):
@@ -75,8 +82,8 @@ def test_a_float32_residual_under_autocast(device):
     [
         linear("linear", "gelu", outputs=232, shapes=[(650, 72)], dropout_p=0.1),
         linear("linear-residual", "gelu", outputs=232, residual=True, shapes=[(650, 72)], dropout_p=0.1),
-        lora_linear("lora_linear", rank=31, outputs=232, shapes=[(650, 200)], dropout_p=0.1),
-        lora_linear("lora_linear-rank-255", rank=255, outputs=232, shapes=[(650, 200)]),
+        lora_linear("lora_linear", rank=31, outputs=232, shapes=[(650, 2056)], dropout_p=0.1),
+        lora_linear("lora_linear-rank-255", rank=255, outputs=232, shapes=[(650, 2056)]),
     ]
 )
 def test_ragged_shapes_fit_in_shared_memory(op):

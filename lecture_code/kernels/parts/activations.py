@@ -1,9 +1,7 @@
 """The activations that a kernel can end with. GELU is the tanh form."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 ACTIVATIONS = ("relu", "sigmoid", "gelu", None)
 
@@ -11,15 +9,6 @@ ACTIVATIONS = ("relu", "sigmoid", "gelu", None)
 def check_activation(activation: str | None) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
-
-
-def activation_backward(grad: Tensor, saved: Tensor | None, activation: str | None) -> Tensor:
-    """PyTorch's own backward pass, which it can differentiate. `saved` is GELU's input, or the others' output."""
-    if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, saved, 0)
-    if activation == "sigmoid":
-        return torch.ops.aten.sigmoid_backward(grad, saved)
-    return torch.ops.aten.gelu_backward(grad, saved, approximate="tanh") if activation == "gelu" else grad
 
 
 @triton.jit

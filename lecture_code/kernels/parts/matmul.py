@@ -1,7 +1,4 @@
-"""The tiled matmul that the linear layers are built on. Each adds its own start and its own epilogue.
-
-float32 is multiplied in full precision, never as TF32.
-"""
+"""The tiled GEMM, [M, K] @ [K, N], that the linear layers are built on. Each adds its own start and epilogue."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +12,8 @@ from lecture_code.kernels.support import (
     check_tensors,
     given,
 )
+
+IEEE = tl.constexpr("ieee")
 
 # ---- In a kernel ----
 
@@ -55,50 +54,102 @@ def add_bias(tile: tl.tensor, bias_ptr: tl.tensor, col: tl.tensor, cols: tl.tens
 
 @triton.jit
 def grouped_corner(
-    program: tl.tensor, rows: tl.tensor, cols: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr
+    program: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """The first row and the first column of a program's tile.
+    """The first row and the first column of a program's tile, in grouped ordering.
 
-    Programs go down a band of 8 tiles before they move right. Those that run together then cover a squarish
+    Programs go down a group of 8 tiles before they move right. Those that run together then cover a squarish
     patch, and find most of their operands in the L2 cache.
     """
-    band_size = 8 * ((cols - 1) // BLOCK_COLS + 1)
-    top, place = program // band_size * 8, program % band_size
-    height = tl.minimum((rows - 1) // BLOCK_ROWS + 1 - top, 8)  # The last band may be lower.
-    return (top + place % height) * BLOCK_ROWS, place // height * BLOCK_COLS
+    group_size = 8 * ((N - 1) // BLOCK_N + 1)
+    top, place = program // group_size * 8, program % group_size
+    height = tl.minimum((M - 1) // BLOCK_M + 1 - top, 8)  # The last group may be lower.
+    return (top + place % height) * BLOCK_M, place // height * BLOCK_N
 
 
 @triton.jit
 def grouped_tile(
-    program: tl.tensor, rows: tl.tensor, cols: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr
+    program: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """A program's rows, as a column vector, and its columns, as a row vector, in 64 bits."""
-    down, across = grouped_corner(program, (rows - 1) // BLOCK_ROWS + 1, (cols - 1) // BLOCK_COLS + 1, 1, 1)
-    row = down.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    col = across.to(tl.int64) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
+    down, across = grouped_corner(program, (M - 1) // BLOCK_M + 1, (N - 1) // BLOCK_N + 1, 1, 1)
+    row = down.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    col = across.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     return row[:, None], col[None, :]
 
 
 @triton.jit
-def add_dot(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    if left.dtype == tl.float32:
-        # Summing each step apart rounds the large total less often. The compiler would fold a `+` into the dot.
-        total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
-    else:
-        total = tl.dot(left, right, total)
-    return total
+def split_k_tile(
+    program: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """Under split-K, several programs share a tile. This gives a program's part of K, and its rows and columns."""
+    tiles = ((M - 1) // BLOCK_M + 1) * ((N - 1) // BLOCK_N + 1)
+    row, col = grouped_tile(program % tiles, M, N, BLOCK_M, BLOCK_N)
+    return (program // tiles).to(tl.int64), row, col
+
+
+@triton.jit
+def round_off(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Round a float32's last bits away: 13 leave a TF32, and 16 a bfloat16."""
+    half = tl.where(tl.abs(x) < 3.39e38, 1 << (BITS - 1), 0)  # The largest numbers, and NaN, would overflow.
+    return ((x.to(tl.int32, bitcast=True) + half) & -(1 << BITS)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def bfloat16_terms(x: tl.tensor) -> tl.tensor:
+    """Three bfloat16 numbers whose sum is exactly x. Cutting bits off is quicker than converting there and back."""
+    high = round_off(x, 16)
+    middle = ((x - high).to(tl.int32, bitcast=True) & -(1 << 16)).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), middle.to(tl.bfloat16), (x - high - middle).to(tl.bfloat16)
+
+
+@triton.jit
+def dot_bf16x6(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a @ b in float32's precision, on the tensor cores. Of the terms' nine products, three are too small to count."""
+    a_high, a_middle, a_low = bfloat16_terms(a)
+    b_high, b_middle, b_low = bfloat16_terms(b)
+    rest = tl.dot(a_middle, b_middle)
+    rest = tl.dot(a_high, b_low, tl.dot(a_low, b_high, rest))
+    rest = tl.dot(a_high, b_middle, tl.dot(a_middle, b_high, rest))
+    # An infinity's other terms are NaN. The last product alone tells which infinity or NaN the result is.
+    return tl.dot(a_high, b_high, tl.where(rest == rest, rest, 0.0))
+
+
+@triton.jit
+def add_dot(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr = IEEE) -> tl.tensor:
+    """acc + a @ b, with b rounded to a's dtype. PRECISION says how to multiply float32."""
+    b = b.to(a.dtype)
+    if a.dtype != tl.float32:
+        acc = tl.dot(a, b, acc)
+    elif (
+        PRECISION == "tf32"
+    ):  # As cuBLAS, round. The tensor cores would truncate, and so shrink every product.
+        acc = tl.dot(round_off(a, 13), round_off(b, 13), acc, input_precision="tf32")
+    else:  # Summing each step apart rounds the large total less often. The compiler would fold a `+` into the dot.
+        step = dot_bf16x6(a, b) if PRECISION == "bf16x6" else tl.dot(a, b, input_precision="ieee")
+        acc = tl.fma(step, 1.0, acc)
+    return acc
 
 
 @triton.jit
 def add_product(
-    total: tl.tensor, a: tl.tuple, b: tl.tuple, row: tl.tensor, col: tl.tensor,
-    first: tl.tensor, last: tl.tensor, BLOCK_DEPTH: tl.constexpr,
+    acc: tl.tensor, a: tl.tuple, b: tl.tuple, row: tl.tensor, col: tl.tensor,
+    first: tl.tensor, last: tl.tensor, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr = IEEE,
 ) -> tl.tensor:  # fmt: skip
-    """total + a[row, first:last] @ b[first:last, col]. `last` ends a step of BLOCK_DEPTH, or the matrices."""
-    for start in range(first, last, BLOCK_DEPTH):
-        inner = start + tl.arange(0, BLOCK_DEPTH)
-        total = add_dot(total, load_matrix(a, row, inner[None, :]), load_matrix(b, inner[:, None], col))
-    return total
+    """acc + a[row, first:last] @ b[first:last, col]. `last` ends a step of BLOCK_K, or the matrices."""
+    if (
+        acc.shape[0] == 1
+    ):  # One row has no use for the tensor cores. Each thread keeps sums of its own to the end.
+        terms = tl.zeros([BLOCK_K, acc.shape[1]], tl.float32)
+        for start in range(first, last, BLOCK_K):
+            k = start + tl.arange(0, BLOCK_K)[:, None]
+            terms += load_matrix(a, row, k).to(tl.float32) * load_matrix(b, k, col).to(tl.float32)
+        acc += tl.sum(terms, axis=0, keep_dims=True)
+    else:
+        for start in range(first, last, BLOCK_K):
+            k = start + tl.arange(0, BLOCK_K)
+            acc = add_dot(acc, load_matrix(a, row, k[None, :]), load_matrix(b, k[:, None], col), PRECISION)
+    return acc
 
 
 # ---- Arguments ----

@@ -12,9 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.matmul import add_product, as_matrix, grouped_tile, load_matrix, store_matrix
+from lecture_code.kernels.parts.matmul import (
+    add_product,
+    as_matrix,
+    grouped_tile,
+    load_matrix,
+    split_k_tile,
+    store_matrix,
+)
+from lecture_code.kernels.parts.operands import gemm_of
 from lecture_code.kernels.parts.tiling import block_for, card_of, dot_side, tile_for
-from lecture_code.kernels.parts.tiling_matmul import depth_per_part, matmul_tiling
+from lecture_code.kernels.parts.tiling_matmul import atomic_tiling, matmul_tiling
 from lecture_code.kernels.support import cdiv, launch, tile_indices
 
 # ---- Casting the weights and the counts ----
@@ -155,14 +163,14 @@ def click_loss_(
 @triton.jit
 def input_gradient_kernel(
     grad_x: tl.tuple, grad_z: tl.tuple, weight: tl.tuple, x: tl.tuple, grad_bias_below_ptr: tl.tensor,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, col = grouped_tile(tl.program_id(0), x.rows, x.cols, BLOCK_ROWS, BLOCK_COLS)
+    row, col = grouped_tile(tl.program_id(0), x.rows, x.cols, BLOCK_M, BLOCK_N)
     if weight is None:
         grad = load_matrix(grad_z, row, col).to(tl.float32)
     else:
-        grad = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-        grad = add_product(grad, grad_z, weight, row, col, 0, grad_z.cols, BLOCK_DEPTH)
+        grad = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        grad = add_product(grad, grad_z, weight, row, col, 0, grad_z.cols, BLOCK_K, PRECISION)
     store_matrix(
         grad_x, row, col, through_relu(grad, load_matrix(x, row, col), grad_bias_below_ptr, col, x.cols)
     )
@@ -174,7 +182,8 @@ def input_gradient_(
     """`grad_z @ weight`, or `grad_z` if there is no weight. With `grad_bias_below`, taken through x's ReLU."""
     grad_x = torch.empty_like(x)
     # The epilogue holds a tile of x beside the accumulator, so the widest tile would spill its registers.
-    tiling = matmul_tiling(x, len(x), x.shape[1], grad_z.shape[1], widest=128)
+    gemm = gemm_of(grad_z, grad_z if weight is None else weight, *x.shape)
+    tiling = matmul_tiling(gemm, largest=128 * 128, split=False)
     launch(
         input_gradient_kernel, tiling.programs, *map(as_matrix, (grad_x, grad_z, weight, x)), grad_bias_below,
         **tiling.constants,
@@ -184,20 +193,18 @@ def input_gradient_(
 
 @triton.jit
 def weight_gradient_kernel(
-    grad_weight: tl.tuple, grad_z_t: tl.tuple, x: tl.tuple, tiles: tl.tensor, span: tl.tensor, factor: tl.tensor,
-    rate_ptr: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    grad_weight: tl.tuple, grad_z_t: tl.tuple, x: tl.tuple, span: tl.tensor, factor: tl.tensor, rate_ptr: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The result is small and the sum runs over the whole batch, so a program takes one span of the samples."""
-    rows, cols = grad_weight.rows, grad_weight.cols
-    row, col = grouped_tile(tl.program_id(0) % tiles, rows, cols, BLOCK_ROWS, BLOCK_COLS)
-    first = (tl.program_id(0) // tiles).to(tl.int64) * span
-    total = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-    total = add_product(total, grad_z_t, x, row, col, first, tl.minimum(first + span, x.rows), BLOCK_DEPTH)
+    """The result is small and K is the whole batch, so this is split-K: a program takes one span of the samples."""
+    M, N = grad_weight.rows, grad_weight.cols
+    part, row, col = split_k_tile(tl.program_id(0), M, N, BLOCK_M, BLOCK_N)
+    first, last = part * span, tl.minimum((part + 1) * span, x.rows)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    acc = add_product(acc, grad_z_t, x, row, col, first, last, BLOCK_K, PRECISION)
     if rate_ptr is not None:
         factor *= tl.load(rate_ptr)
-    tl.atomic_add(
-        grad_weight.ptr + row * cols + col, factor * total, (row < rows) & (col < cols), sem="relaxed"
-    )
+    tl.atomic_add(grad_weight.ptr + row * N + col, factor * acc, (row < M) & (col < N), sem="relaxed")
 
 
 def weight_gradient_(
@@ -207,13 +214,8 @@ def weight_gradient_(
 
     `rate` is a float32 scalar on the device, so that each replay of a CUDA graph reads it anew.
     """
-    (rows, cols), samples = grad_weight.shape, len(x)
-    tiling = matmul_tiling(x, rows, cols, samples, copies=cdiv(samples, 512), widest=128)
-    span = depth_per_part(x, tiling.programs, samples)
-    # Both operands are loaded across their rows, which takes more threads.
-    if tiling.blocks[:2] == (128, 128):
-        tiling.options["num_warps"] = 8
+    tiling = atomic_tiling(gemm_of(grad_z.T, x, *grad_weight.shape))
     launch(
-        weight_gradient_kernel, tiling.programs * cdiv(samples, span), *map(as_matrix, (grad_weight, grad_z.T, x)),
-        tiling.programs, span, float(factor), rate, **tiling.constants,
+        weight_gradient_kernel, tiling.programs, *map(as_matrix, (grad_weight, grad_z.T, x)), tiling.span,
+        float(factor), rate, **tiling.constants,
     )  # fmt: skip

@@ -5,29 +5,25 @@ tile's corner, and a copy engine fetches it and fills its ragged edge with zeros
 of the matrix, made on the host, and rows that start on multiples of 16 bytes.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.support import cdiv
+from lecture_code.kernels.parts.matmul import grouped_corner
+from lecture_code.kernels.parts.tiling_matmul import Gemm, Tiling, tma_pays
+from lecture_code.kernels.support import launch
 
-TMA_DEPTH = 64
+TENSOR_MAP_TFLOAT32 = 11  # CUDA's number for float32 that the engine rounds to TF32 as it copies.
 
 
-def suits_tma(a: Tensor, b: Tensor, out: Tensor) -> bool:
-    """Whether `out = a @ b` can run here, and is large enough to repay the descriptions. `b` may be transposed."""
-    rows, cols = out.shape
-    return (
-        card_of(a).is_filled_by(cdiv(rows, 128) * cdiv(cols, 128))
-        and min(rows, cols) > 64
-        and a.shape[1] >= TMA_DEPTH
-        and a.dtype != torch.float32
-        and card_of(a).is_hopper
-        and all(map(can_describe, (a, b.T if b.stride(0) == 1 else b, out)))
-    )
+def suits_tma(gemm: Gemm, a: Tensor, b: Tensor, *outputs: Tensor | None) -> bool:
+    """Whether a @ b can run here, and is large enough to repay the descriptions. `b` may be transposed."""
+    matrices = a, b.T if b.stride(0) == 1 else b, *outputs
+    return tma_pays(gemm) and all(each is None or can_describe(each) for each in matrices)
 
 
 def can_describe(matrix: Tensor) -> bool:
@@ -41,26 +37,54 @@ def can_describe(matrix: Tensor) -> bool:
     )
 
 
-def describe(matrix: Tensor, block_rows: int, block_cols: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [block_rows, block_cols])
+def describe(matrix: Tensor, block_m: int, block_n: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(matrix, [block_m, block_n])
 
 
-def describe_operands(
-    a: Tensor, b: Tensor, block_rows: int, block_cols: int
-) -> tuple[TensorDescriptor, TensorDescriptor, bool]:
-    """The engine copies rows as they lie. So if `b` is a transpose, the kernel is told to turn its tiles over."""
+def launch_described(
+    kernel: Any, programs: int, a: Tensor, b: Tensor, tiling: Tiling, *args: Any, **constants: Any
+) -> None:
+    """Launch a kernel whose first arguments are the descriptions of a and b.
+
+    The engine copies rows as they lie. So if `b` is a transpose, the kernel is told to turn its tiles over.
+    """
     turned = b.stride(0) == 1
-    b_tiles = describe(b.T, block_cols, TMA_DEPTH) if turned else describe(b, TMA_DEPTH, block_cols)
-    return describe(a, block_rows, TMA_DEPTH), b_tiles, turned
+    b_tiles = describe(b.T, tiling.n, tiling.k) if turned else describe(b, tiling.k, tiling.n)
+    args, constants = (describe(a, tiling.m, tiling.k), b_tiles, *args), constants | tiling.constants
+    if tiling.precision == "tf32" and a.is_cuda:
+        # Triton 3.8 has `round_f32_to_tf32` for this. In 3.6, the type can only be set on the compiled kernel.
+        with torch.cuda.device(a.device):
+            compiled = kernel.warmup(*args, grid=(programs,), TURNED=turned, **constants)
+        for description in compiled.metadata.tensordesc_meta[:2]:
+            description["elem_type"] = TENSOR_MAP_TFLOAT32
+    launch(kernel, programs, *args, TURNED=turned, **constants)
 
 
 @triton.jit
 def add_described_product(
-    total: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, B_TURNED: tl.constexpr,
-    top: tl.tensor, left: tl.tensor, depth: tl.tensor,
+    acc: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, top: tl.tensor, left: tl.tensor,
+    first: tl.tensor, last: tl.tensor, BLOCK_K: tl.constexpr, TURNED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """total + the tile of a @ b whose corner is at (top, left)"""
-    for start in range(0, depth, a.block_shape[1]):
-        right = b.load([left, start]).T if B_TURNED else b.load([start, left])
-        total = tl.dot(a.load([top, start]), right, total)
-    return total
+    """acc + the tile of a[:, first:last] @ b[first:last] whose corner is at (top, left)"""
+    for start in range(first, last, BLOCK_K):
+        right = b.load([left, start]).T if TURNED else b.load([start, left])
+        acc = tl.dot(a.load([top, start]), right, acc)
+    return acc
+
+
+@triton.jit
+def tma_split_k_kernel(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, partials_ptr: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, span: tl.tensor, TURNED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """The twin of `split_k_kernel`."""
+    tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    part = tl.program_id(0) // tiles
+    top, left = grouped_corner(tl.program_id(0) % tiles, M, N, BLOCK_M, BLOCK_N)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    acc = add_described_product(
+        acc, a, b, top, left, part * span, tl.minimum((part + 1) * span, K), BLOCK_K, TURNED
+    )
+    row, col = top + tl.arange(0, BLOCK_M)[:, None], left + tl.arange(0, BLOCK_N)[None, :]
+    tl.store(partials_ptr + (part * M + row) * N + col, acc, (row < M) & (col < N))

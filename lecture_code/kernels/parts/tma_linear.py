@@ -12,8 +12,9 @@ from lecture_code.kernels.parts.activations import activate
 from lecture_code.kernels.parts.dropout import Dropout, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, grouped_corner
 from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.parts.tma import add_described_product, describe, describe_operands
-from lecture_code.kernels.support import cdiv, launch, rough_tanh
+from lecture_code.kernels.parts.tiling_matmul import Tiling
+from lecture_code.kernels.parts.tma import add_described_product, describe, launch_described
+from lecture_code.kernels.support import rough_tanh
 
 
 @triton.jit
@@ -37,43 +38,43 @@ def store_epilogue(
 
 @triton.jit
 def persistent_linear_kernel(
+    x: tl.tensor_descriptor, weight_t: tl.tensor_descriptor,
     out: tl.tensor_descriptor, z_out: tl.tensor_descriptor, residual: tl.tensor_descriptor,
-    x: tl.tensor_descriptor, weight_t: tl.tensor_descriptor, TURNED: tl.constexpr,
-    rows: tl.tensor, cols: tl.tensor, depth: tl.tensor, bias_ptr: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
-    ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, bias_ptr: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
+    ACTIVATION: tl.constexpr, TURNED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    tiles, step = tl.cdiv(rows, BLOCK_ROWS) * tl.cdiv(cols, BLOCK_COLS), tl.num_programs(0)
+    tiles, step = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), tl.num_programs(0)
     finished = tl.program_id(0) - step
     for tile in tl.range(tl.program_id(0), tiles, step, flatten=True):
-        top, left = grouped_corner(tile, rows, cols, BLOCK_ROWS, BLOCK_COLS)
-        z = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
-        z = add_described_product(z, x, weight_t, TURNED, top, left, depth)
+        top, left = grouped_corner(tile, M, N, BLOCK_M, BLOCK_N)
+        z = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        z = add_described_product(z, x, weight_t, top, left, 0, K, BLOCK_K, TURNED)
 
         finished += step  # The loads have run on to the next tile, so the epilogue keeps a count of its own.
-        top, left = grouped_corner(finished, rows, cols, BLOCK_ROWS, BLOCK_COLS)
-        z = add_bias(z, bias_ptr, left + tl.arange(0, BLOCK_COLS)[None, :], cols)
+        top, left = grouped_corner(finished, M, N, BLOCK_M, BLOCK_N)
+        z = add_bias(z, bias_ptr, left + tl.arange(0, BLOCK_N)[None, :], N)
         # A store goes through shared memory. Half a tile at a time leaves room for one more stage of loads.
-        first, second = z.reshape(BLOCK_ROWS, 2, BLOCK_COLS // 2).permute(0, 2, 1).split()
+        first, second = z.reshape(BLOCK_M, 2, BLOCK_N // 2).permute(0, 2, 1).split()
         store_epilogue(first, top, left, out, z_out, residual, dropout, gain, ACTIVATION)
-        store_epilogue(second, top, left + BLOCK_COLS // 2, out, z_out, residual, dropout, gain, ACTIVATION)
+        store_epilogue(second, top, left + BLOCK_N // 2, out, z_out, residual, dropout, gain, ACTIVATION)
+
+
+def staged_bytes(out: Tensor, x: Tensor, residual: Tensor | None) -> int:
+    """The epilogue's shared memory, for each element of a tile. Mixed dtypes cannot share their buffers."""
+    halves = 1 if residual is None else 2 if out.dtype == x.dtype else 4
+    return halves * out.itemsize // 2
 
 
 def persistent_linear_(
     out: Tensor, z: Tensor | None, x: Tensor, weight_t: Tensor, bias: Tensor | None, residual: Tensor | None,
-    dropout: Dropout | None, gain: float, activation: str | None,
+    dropout: Dropout | None, gain: float, activation: str | None, tiling: Tiling,
 ) -> None:  # fmt: skip
-    rows, cols = out.shape
-    wide = cdiv(cols, 128) % 2 == 0 or cols > 1024  # Otherwise much of the last wide tile would be padding.
-    if wide and card_of(x).is_filled_by(cdiv(rows, 128) * cdiv(cols, 256)) and out.dtype == x.dtype:
-        block_cols, side_by_side, warps, stages = 256, 1, 8, 4 if residual is None else 3
-    elif residual is None:
-        block_cols, side_by_side, warps, stages = 128, 2, 4, 3
-    else:  # The residual's tile leaves no room for a second program.
-        block_cols, side_by_side, warps, stages = 128, 1, 8, 4
-    programs = min(cdiv(rows, 128) * cdiv(cols, block_cols), side_by_side * card_of(x).sms)
-    halves = [None if each is None else describe(each, 128, block_cols // 2) for each in (out, z, residual)]
-    launch(
-        persistent_linear_kernel, programs, *halves, *describe_operands(x, weight_t, 128, block_cols),
-        rows, cols, x.shape[1], bias, dropout, gain, ACTIVATION=activation, BLOCK_ROWS=128, BLOCK_COLS=block_cols,
-        num_warps=warps, num_stages=stages,
+    programs = min(tiling.tiles, tiling.per_sm * card_of(x).sms)
+    halves = [
+        None if each is None else describe(each, tiling.m, tiling.n // 2) for each in (out, z, residual)
+    ]
+    launch_described(
+        persistent_linear_kernel, programs, x, weight_t, tiling, *halves, *out.shape, x.shape[1], bias, dropout, gain,
+        ACTIVATION=activation,
     )  # fmt: skip

@@ -43,8 +43,8 @@ from lecture_code.kernels.parts.matmul import (
 from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operands
 from lecture_code.kernels.parts.partial_sums import sum_partials
 from lecture_code.kernels.parts.split_k import partial_products
-from lecture_code.kernels.parts.tiling import partials_tile
 from lecture_code.kernels.parts.tiling_matmul import beats_cublas, gemv_tiling, matmul_tiling
+from lecture_code.kernels.parts.tiling_rows import partial_sums_tile
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_linear import persistent_linear_, staged_bytes
 from lecture_code.kernels.support import check_shape, check_tensors, flatten_rows, launch, promoted_dtype
@@ -153,7 +153,7 @@ def _linear_(
     epilogue = *map(as_operand, (out, z, residual)), bias, dropout, gain
     if tiling.parts > 1:
         partials = partial_products(x, weight_t, gemm, tiling)
-        tile = partials_tile(out, tiling.parts, out.numel())
+        tile = partial_sums_tile(out, tiling.parts, out.numel())
         launch(
             finish_linear_kernel, tile.across, *epilogue, partials, tiling.parts, out.numel(),
             ACTIVATION=activation, BLOCK_PARTS=tile.rows, BLOCK=tile.cols, num_warps=tile.warps,

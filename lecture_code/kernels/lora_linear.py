@@ -47,9 +47,9 @@ from lecture_code.kernels.parts.matmul import (
     store_matrix,
 )
 from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operand, pack_operands
-from lecture_code.kernels.parts.partial_sums import add_partials
+from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.small_lora import small_lora_
-from lecture_code.kernels.parts.split_k import partial_products, partials_for
+from lecture_code.kernels.parts.split_k import partial_products
 from lecture_code.kernels.parts.tiling import dot_side
 from lecture_code.kernels.parts.tiling_matmul import adapted_tiling, is_small_lora, matmul_tiling, thin_tiling
 from lecture_code.kernels.parts.tma import suits_tma
@@ -202,13 +202,13 @@ def _adapted_layer_(
 
 def _low_rank_(low: Tensor, wide: Tensor, thin: Tensor, factor: float, dropout: Dropout | None) -> None:
     tiling = thin_tiling(gemm_of(wide, wide, *low.shape))  # Only the wide operand's layout matters.
-    partials = partials_for(low, tiling)
+    partials = new_partials(low, tiling.parts)
+    first_part = partials.view(tiling.parts, *low.shape)[0]
     launch(
-        low_rank_kernel, tiling.programs, as_matrix(partials[0]), low.numel(), as_operand(wide), as_operand(thin),
+        low_rank_kernel, tiling.programs, as_matrix(first_part), low.numel(), as_operand(wide), as_operand(thin),
         factor, dropout, tiling.span, **tiling.constants,
     )  # fmt: skip
-    if tiling.parts > 1:
-        add_partials(low, partials)
+    add_partials(low, partials)
 
 
 def _adapter_gradients_(
@@ -220,15 +220,14 @@ def _adapter_gradients_(
     a_programs, b_programs = (
         cdiv(width, tiling.m) * cdiv(rank, tiling.n) * tiling.parts for width in (inputs, outputs)
     )
-    partials = partials_for(grads, tiling)
-    grad_a, grad_b = _split_adapter(partials[0], rank, inputs, outputs)
+    partials = new_partials(grads, tiling.parts)
+    grad_a, grad_b = _split_adapter(partials.flatten()[: len(grads)], rank, inputs, outputs)
     launch(
         adapter_gradients_kernel, a_programs + b_programs, as_matrix(grad_a.T), as_operand(x.T), as_operand(grad_low),
         as_matrix(grad_b), as_operand(grad_out.T), as_operand(low), len(grads), dropout, a_programs, tiling.span,
         **tiling.constants,
     )  # fmt: skip
-    if tiling.parts > 1:
-        add_partials(grads, partials)
+    add_partials(grads, partials)
 
 
 def _split_adapter(grads: Tensor, rank: int, inputs: int, outputs: int) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,7 @@ from torch import Tensor
 from lecture_code.kernels.parts.dropout import Dropout, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, add_dot, load_matrix, split_k_tile
 from lecture_code.kernels.parts.operands import aligned, as_operand
-from lecture_code.kernels.parts.partial_sums import add_partials
-from lecture_code.kernels.parts.split_k import partials_for
+from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.tiling import dot_side
 from lecture_code.kernels.parts.tiling_matmul import Tiling
 from lecture_code.kernels.support import launch
@@ -60,13 +59,13 @@ def small_lora_(
     factor: float, x_dropout: Dropout | None, out_dropout: Dropout | None, tiling: Tiling,
 ) -> None:  # fmt: skip
     """low = factor * mask(x) @ down, and out = mask(low @ up) + x @ weight + bias"""
-    out_partials, low_partials = partials_for(out, tiling), None if low is None else partials_for(low, tiling)
+    out_partials = new_partials(out, tiling.parts)
+    low_partials = None if low is None else new_partials(low, tiling.parts)
     launch(
         small_lora_kernel, tiling.programs, out_partials, low_partials, *map(as_operand, (x, weight, down, up)),
         bias if tiling.parts == 1 else None, factor, x_dropout, out_dropout, *out.shape, tiling.span,
         BLOCK_RANK=dot_side(len(up)), **tiling.constants,
     )  # fmt: skip
-    if tiling.parts > 1:
-        add_partials(out, out_partials, bias)
-        if low is not None and low_partials is not None:
-            add_partials(low, low_partials)
+    add_partials(out, out_partials, bias)
+    if low is not None and low_partials is not None:
+        add_partials(low, low_partials)

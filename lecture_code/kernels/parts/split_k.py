@@ -28,11 +28,6 @@ def split_k_kernel(
     tl.store(partials_ptr + (part * M + row) * N + col, acc, (row < M) & (col < N))
 
 
-def partials_for(out: Tensor, tiling: Tiling) -> Tensor:
-    """Where the parts store, as [parts, *out.shape]. A single part stores the result itself."""
-    return out[None] if tiling.parts == 1 else out.new_empty(tiling.parts, *out.shape, dtype=torch.float32)
-
-
 def partial_products(a: Tensor, b: Tensor, gemm: Gemm, tiling: Tiling) -> Tensor:
     """[parts, M, N], whose sum over the parts is a @ b."""
     partials = a.new_empty(tiling.parts, gemm.M, gemm.N, dtype=torch.float32)

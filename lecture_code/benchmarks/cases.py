@@ -1,4 +1,4 @@
-"""What `lecture-code bench` measures. A target is a speed-up over one named peer, or the fastest but max-autotune."""
+"""What `lecture-code bench` measures."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +11,7 @@ from lecture_code.benchmarks import (
     attention_cases,
     dlrm_steps,
     gpt2_cases,
+    host_cases,
     irregular_cases,
     lora_steps,
     training_cases,
@@ -38,7 +39,7 @@ def _pointwise_fused(bias_act: Operation, x: Tensor, y: Tensor, bias: Tensor) ->
     return bias_act(x, bias, other=y, scale=0.5, activation="sigmoid")
 
 
-def _pointwise(rows: int, cols: int, timer: Timer, target: float) -> Case:
+def _pointwise(rows: int, cols: int, timer: Timer) -> Case:
     return Case(
         name=f"pointwise_{rows}x{cols}",
         group="pointwise",
@@ -49,7 +50,6 @@ def _pointwise(rows: int, cols: int, timer: Timer, target: float) -> Case:
             TRITON: partial(_pointwise_fused, kernels.bias_act),
             CUDA: partial(_pointwise_fused, cuda.bias_act),
         },
-        targets={TRITON: target, CUDA: target},
         sources=_sources(kernels.bias_act, with_cuda=True),
         timer=timer,
     )
@@ -62,7 +62,7 @@ def _row_sum_eager(x: Tensor) -> Tensor:
     return x.sum(-1)  # With a scale, eager would need three passes, and be no rival.
 
 
-def _row_sum(rows: int, cols: int, held: Sequence[str] = (TRITON,), timer: Timer = "kernel") -> Case:
+def _row_sum(rows: int, cols: int, timer: Timer = "kernel") -> Case:
     return Case(
         name=f"row_sum_{rows}x{cols}",
         group="row_sum",
@@ -70,10 +70,8 @@ def _row_sum(rows: int, cols: int, held: Sequence[str] = (TRITON,), timer: Timer
         inputs=[((rows, cols), 1)],
         eager=_row_sum_eager,
         ours={TRITON: kernels.row_sum, CUDA: cuda.row_sum},
-        targets=dict.fromkeys(held, 0.98),
         sources=_sources(kernels.row_sum, with_cuda=True),
         timer=timer,
-        group_target=1.05,
     )
 
 
@@ -84,7 +82,7 @@ def _lora_mlp_eager(*tensors: Tensor) -> Tensor:
     return kernels.lora_mlp_reference(*tensors, scale=0.5)
 
 
-def _lora_mlp(batch: int, inputs: int, hidden: int, outputs: int, target: float) -> Case:
+def _lora_mlp(batch: int, inputs: int, hidden: int, outputs: int) -> Case:
     def layer(fan_in: int, fan_out: int, rank: int = 5) -> list[tuple[Shape, float]]:
         weight, lora_a = ((fan_out, fan_in), fan_in**-0.5), ((rank, fan_in), fan_in**-0.5)
         return [weight, ((fan_out,), 1), lora_a, ((fan_out, rank), rank**-0.5)]
@@ -96,7 +94,6 @@ def _lora_mlp(batch: int, inputs: int, hidden: int, outputs: int, target: float)
         inputs=[((batch, inputs), 1), *layer(inputs, hidden), *layer(hidden, outputs)],
         eager=_lora_mlp_eager,
         ours={TRITON: partial(kernels.lora_mlp, scale=0.5)},
-        targets={TRITON: target},
         sources=_sources(kernels.lora_mlp, with_cuda=False),
         timer="graph",
         has_matmul=True,
@@ -104,16 +101,16 @@ def _lora_mlp(batch: int, inputs: int, hidden: int, outputs: int, target: float)
 
 
 CASES = (
-    _pointwise(16384, 4096, "kernel", target=0.98),
-    _pointwise(128, 512, "wall", target=1.0),
+    _pointwise(16384, 4096, "kernel"),
+    _pointwise(128, 512, "wall"),
     # Without a graph, torch.compile's work on the host can leak into so short a timing, and flatter us.
     _row_sum(1024, 1024, timer="graph"),
-    _row_sum(16384, 8192, held=(TRITON, CUDA)),
+    _row_sum(16384, 8192),
     _row_sum(2097152, 64),
     _row_sum(8, 16777216),
     _row_sum(4096, 50257),
-    _lora_mlp(7, 16, 8, 4, target=2.5),
-    _lora_mlp(65536, 256, 128, 64, target=3.0),
+    _lora_mlp(7, 16, 8, 4),
+    _lora_mlp(65536, 256, 128, 64),
     *transformer_cases.CASES,
     *attention_cases.CASES,
     *training_cases.CASES,
@@ -121,17 +118,19 @@ CASES = (
 
 _KAGGLE, _MAIN = DLRMConfig.load("kaggle"), DLRMConfig.load("main")
 STEP_CASES = (
-    lora_steps.layer_case(8192, 4096, dropout_p=0.1, target=1.3),
-    lora_steps.layer_case(8192, 4096, dropout_p=0.0, target=1.2),
-    lora_steps.layer_case(8192, 768, dropout_p=0.1, target=1.6),
-    dlrm_steps.dot_case(_KAGGLE, 65536, target=2.5),
-    dlrm_steps.dot_case(_KAGGLE, 2048, target=1.6),
-    dlrm_steps.dot_case(_KAGGLE, 128, target=1.3),
-    dlrm_steps.outer_case(_MAIN, half=True, target=1.2),
-    dlrm_steps.outer_case(_MAIN, half=False, target=6.0),
-    gpt2_cases.forward_case(GPT2Config(), batch=32, target=1.25),
+    lora_steps.layer_case(8192, 4096, dropout_p=0.1),
+    lora_steps.layer_case(8192, 4096, dropout_p=0.0),
+    lora_steps.layer_case(8192, 768, dropout_p=0.1),
+    dlrm_steps.dot_case(_KAGGLE, 65536),
+    dlrm_steps.dot_case(_KAGGLE, 2048),
+    dlrm_steps.dot_case(_KAGGLE, 128),
+    dlrm_steps.outer_case(_MAIN, half=True),
+    dlrm_steps.outer_case(_MAIN, half=False),
+    gpt2_cases.forward_case(GPT2Config(), batch=32),
+    gpt2_cases.training_case(GPT2Config(vocab_size=50304), batch=16),
     *training_cases.STEP_CASES,
     *irregular_cases.CASES,
+    *host_cases.CASES,
 )
 ALL_CASES: tuple[Case | StepCase, ...] = (*CASES, *STEP_CASES)
 

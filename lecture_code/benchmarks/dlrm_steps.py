@@ -15,9 +15,9 @@ from lecture_code.training.fused import FusedStep
 from lecture_code.training.stepping import make_optimizer
 
 Options = dict[str, Any] | None  # for torch.compile; None means eager
-_SOURCES = package_files(
-    "benchmarks/dlrm_steps.py", "training/fused.py", "models/dlrm/[efs]*.py", "kernels/parts/mlp_step.py",
-    "kernels/linear.py", "kernels/embedding_interaction.py", "kernels/outer_linear.py",
+SOURCES = package_files(
+    "benchmarks/dlrm_steps.py", "training/fused.py", "training/rates.py", "models/dlrm/[efs]*.py",
+    "kernels/parts/mlp_step.py", "kernels/linear.py", "kernels/embedding_interaction.py", "kernels/outer_linear.py",
 )  # fmt: skip
 
 
@@ -132,12 +132,21 @@ def plain(config: DLRMConfig, options: Options, half: bool) -> Contender:
     return _contender(model, step, capture=True)
 
 
-def fused(config: DLRMConfig) -> Contender:
+def fused(config: DLRMConfig, scheduled: bool = False) -> Contender:
     model = _model(config)
-    return _contender(model, FusedStep(model, make_optimizer(model, hardware.has_gpu())), capture=False)
+    step = FusedStep(model, make_optimizer(model, hardware.has_gpu()))
+    if not scheduled:
+        return _contender(model, step, capture=False)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(step.optimizer, gamma=0.9999)
+
+    def scheduled_step(*batch: Tensor) -> None:
+        step(*batch)
+        scheduler.step()
+
+    return _contender(model, scheduled_step, capture=False)
 
 
-def dot_case(config: DLRMConfig, rows: int, target: float) -> StepCase:
+def dot_case(config: DLRMConfig, rows: int) -> StepCase:
     return StepCase(
         name=f"dlrm_{rows}",
         group="dlrm",
@@ -152,13 +161,12 @@ def dot_case(config: DLRMConfig, rows: int, target: float) -> StepCase:
         },
         ours=partial(fused, config),
         tolerance=0.2,  # In bfloat16, rounding switches some ReLUs.
-        target=target,
-        sources=_SOURCES,
+        sources=SOURCES,
         timer="wall",
     )
 
 
-def outer_case(config: DLRMConfig, half: bool, target: float) -> StepCase:
+def outer_case(config: DLRMConfig, half: bool) -> StepCase:
     modes: dict[str, Options] = {"eager": None, **COMPILE_OPTIONS}
     return StepCase(
         name="dlrm_outer" if half else "dlrm_outer_float32",
@@ -169,7 +177,6 @@ def outer_case(config: DLRMConfig, half: bool, target: float) -> StepCase:
         peers={name: partial(plain, config, options, half) for name, options in modes.items()},
         ours=partial(fused, config),
         tolerance=0.5,  # Adam's first update is a gradient's sign, and this lets one sign in 16 differ.
-        target=target,
-        sources=_SOURCES,
+        sources=SOURCES,
         timer="wall",
     )

@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 
 from lecture_code.benchmarks import tables
 from lecture_code.benchmarks.results import Result
+from lecture_code.benchmarks.sweep.results import Sweep, described
 from lecture_code.files import atomic_write
 from lecture_code.lab import plots, style
 
 _TABLES = {
     "times": tables.times_table,
     "memory": tables.memory_table,
-    "targets": tables.targets_table,
     "headline": tables.headline_table,
     "provenance": tables.provenance,
 }
@@ -49,15 +49,17 @@ def _figure(results: Sequence[Result]) -> Figure:
     return figure
 
 
-def with_tables(text: str, results: Sequence[Result]) -> str:
+def with_tables(text: str, results: Sequence[Result], sweep: Sweep | None = None) -> str:
     """`text`, with each block from `<!-- table: NAME -->` to `<!-- end -->` filled in afresh.
 
     Names of cases or groups after NAME limit the table to those.
     """
 
     def fill(block: re.Match[str]) -> str:
+        if block[2] == "sweep":
+            return f"{block[1]}\n{described(sweep) if sweep else 'Not measured.'}\n\n{block[4]}"
         if block[2] not in _TABLES:
-            raise ValueError(f"there is no table named {block[2]!r}; choose from {', '.join(_TABLES)}")
+            raise ValueError(f"there is no table named {block[2]!r}; choose from sweep, {', '.join(_TABLES)}")
         names = block[3].split()
         chosen = [result for result in results if not names or result.case in names or result.group in names]
         return f"{block[1]}\n{_TABLES[block[2]](chosen) if chosen else 'Not measured.'}\n\n{block[4]}"
@@ -65,10 +67,10 @@ def with_tables(text: str, results: Sequence[Result]) -> str:
     return _BLOCK.sub(fill, text)
 
 
-def update(page: Path, results: Sequence[Result]) -> bool:
+def update(page: Path, results: Sequence[Result], sweep: Sweep | None) -> bool:
     """Fill in a Markdown file's tables. Returns whether that changed it."""
     old = page.read_text(encoding="utf-8")
-    if (new := with_tables(old, results)) != old:
+    if (new := with_tables(old, results, sweep)) != old:
         with atomic_write(page) as scratch:
             scratch.write_text(new, encoding="utf-8")
     return new != old

@@ -104,8 +104,6 @@ def joint_case(sequences: int, frames: int, labels: int, cols: int, packed: bool
         peers=peers | ({"compile, gathered": partial(peer, _joint_gathered, True)} if packed else {}),
         ours=ours,
         tolerance=0.01,
-        target=1.0,
-        eager_target=2.0,
         sources=_sources("transducer_joint"),
         timer="graph",
     )
@@ -158,8 +156,6 @@ def loss_case(sequences: int, frames: int, labels: int, classes: int) -> StepCas
         rivals={"torchaudio": _loss_in_torchaudio},
         ours=partial(_loss_contender, partial(kernels.transducer_loss, reduction="none"), capture=False),
         tolerance=0.01,
-        target=1.0,
-        eager_target=2.0,
         sources=_sources("transducer_loss"),
         timer="wall",
         dtype=torch.float16,
@@ -203,8 +199,6 @@ def sparsity_case(ours: Function, eager: Function, title: str, rows: int, cols: 
         peers={"eager": partial(contender, eager), "torch.compile": lambda: contender(_compiled(eager))},
         ours=partial(contender, ours),
         tolerance=1e-4,
-        target=1.0,
-        eager_target=2.0,
         sources=_sources("sparsity_*"),
         timer="graph",
     )

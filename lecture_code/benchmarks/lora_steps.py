@@ -59,7 +59,7 @@ def fused(width: int, dropout_p: float) -> Contender:
     return _contender(model, None)
 
 
-def layer_case(tokens: int, width: int, dropout_p: float, target: float) -> StepCase:
+def layer_case(tokens: int, width: int, dropout_p: float) -> StepCase:
     modes: dict[str, dict[str, Any] | None] = {"eager": None, **COMPILE_OPTIONS}
     return StepCase(
         name=f"lora_linear_{width}" + ("_dropout" if dropout_p else ""),
@@ -69,7 +69,6 @@ def layer_case(tokens: int, width: int, dropout_p: float, target: float) -> Step
         peers={name: partial(with_peft, width, dropout_p, options) for name, options in modes.items()},
         ours=partial(fused, width, dropout_p),
         tolerance=0.02,
-        target=target,
         sources=package_files("benchmarks/lora_steps.py", "models/lora/layer.py", "kernels/lora_linear.py"),
         timer="graph",
     )  # fmt: skip

@@ -31,17 +31,13 @@ class Case:
     inputs: Sequence[tuple[Shape, float | range]]
     eager: Operation
     ours: Mapping[str, Operation]
-    targets: Mapping[str, float]  # A contender without one is only reported.
     sources: Sequence[Path]
     timer: Timer = "kernel"
     has_matmul: bool = False  # Then max-autotune is a peer too.
-    group_target: float | None = None  # For the geometric mean of Triton's speed-ups in the group.
     dtype: torch.dtype | None = None  # By default, the 16-bit type that the card is good at.
     backward: bool = False  # Then a call also takes the gradient of every floating-point input.
     # More peers. One that cannot run is left out.
     rivals: Mapping[str, Operation] = field(default_factory=dict)
-    against: str | None = None  # The one peer that the targets refer to, in place of the fastest.
-    eager_target: float | None = None  # A second target for Triton: its speed-up over eager.
 
     @property
     def code(self) -> list[object]:

@@ -12,7 +12,7 @@ from typing import Any
 from lecture_code.files import atomic_write
 
 FORMAT = 1
-MAX_AUTOTUNE = "max-autotune"
+MAX_AUTOTUNE, EVERY_PEER = "max-autotune", "every peer"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Result:
     def speedup(self, contender: str) -> float:
         """Over the peer that the case names (NaN if it was left out), or else the best but max-autotune."""
         if self.against is not None:
-            peer = self.peers.get(self.against)
+            is_open = self.against == EVERY_PEER and MAX_AUTOTUNE not in self.left_out
+            peer = self.peers.get(self.fastest_peer if is_open else self.against)
             return peer.median / self.ours[contender].median if peer else math.nan
         best = min(timing.median for name, timing in self.peers.items() if name != MAX_AUTOTUNE)
         return best / self.ours[contender].median
@@ -77,8 +78,12 @@ class Result:
         return {"format": FORMAT, **dataclasses.asdict(self)}
 
 
+def path_in(folder: Path, case: str) -> Path:
+    return folder / f"{case}.json"
+
+
 def save(result: Result, folder: Path) -> None:
-    with atomic_write(folder / f"{result.case}.json") as scratch:
+    with atomic_write(path_in(folder, result.case)) as scratch:
         scratch.write_text(
             json.dumps(result.to_json(), indent=1, ensure_ascii=False) + "\n", encoding="utf-8"
         )

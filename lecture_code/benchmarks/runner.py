@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lecture_code import hardware
 from lecture_code.benchmarks.operations import (
+    CUDA,
     TRITON,
     Case,
     Operation,
@@ -23,6 +24,7 @@ from lecture_code.benchmarks.operations import (
 )
 from lecture_code.benchmarks.results import MAX_AUTOTUNE, Result, Timing
 from lecture_code.benchmarks.steps import Batch, Contender, StepCase, check_probe, feeding
+from lecture_code.benchmarks.targets import target_of
 from lecture_code.lab import roofline, timing
 
 ROUNDS = 15  # The contenders take turns, so that a card that warms up slows them all alike.
@@ -61,8 +63,6 @@ def _run_operation(case: Case, quick: bool) -> Result:
         least_bytes=least_bytes(case, inputs, outputs),
         peers={name: timings[name] for name in peers},
         ours={name: timings[name] for name in case.ours},
-        targets=dict(case.targets),
-        group_target=case.group_target,
         peak_bytes=peak_bytes,
         left_out=left_out,
     )
@@ -104,8 +104,6 @@ def _run_step(case: StepCase, quick: bool) -> Result:
         least_bytes=0,
         peers={name: measured for name, measured in timings.items() if name != TRITON},
         ours={TRITON: timings[TRITON]},
-        targets={TRITON: case.target},
-        group_target=None,
         peak_bytes=peak_bytes,
         left_out=left_out,
     )
@@ -131,13 +129,16 @@ def _replayed(contender: Contender, batches: Sequence[Batch]) -> Callable[[], ob
 
 
 def _result(case: Case | StepCase, **measured: Any) -> Result:
+    target = target_of(case.name)
     return Result(
         case=case.name,
         group=case.group,
         title=case.title,
         timer=case.timer,
-        against=case.against,
-        eager_target=case.eager_target,
+        targets={TRITON: target.triton} | ({CUDA: target.cuda} if target.cuda else {}),
+        group_target=None,
+        against=target.against,
+        eager_target=target.over_eager,
         **measured,
         card=hardware.card(),
         copy_gb_per_s=round(roofline.copy_gb_per_s(), 1),

@@ -9,7 +9,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lecture_code.export.sources import imported_by
 from lecture_code.lab.fingerprint import fingerprint
 
 _PACKAGE = Path(__file__).parents[1]
@@ -38,14 +37,11 @@ class StepCase:
     peers: Mapping[str, Callable[[], Contender]]  # The others are checked against the first.
     ours: Callable[[], Contender]
     tolerance: float  # For the norm of a probe's difference from the first peer's, as a share of that one's.
-    target: float
     sources: Sequence[Path]
     timer: Literal["wall", "graph"]
     dtype: torch.dtype | None = None  # What the result is labelled with, if not bfloat16.
     # More peers. One that is not installed is left out.
     rivals: Mapping[str, Callable[[], Contender]] = field(default_factory=dict)
-    against: str | None = None  # The one peer that the target refers to, in place of the fastest.
-    eager_target: float | None = None  # A second target: the speed-up over eager.
 
     @property
     def code(self) -> list[object]:
@@ -71,19 +67,8 @@ def feeding(step: Callable[..., object], batches: Sequence[Batch]) -> Callable[[
 
 
 def package_files(*patterns: str) -> list[Path]:
-    """These files, and all that the kernel files among them import of each other, except `support.py`.
-
-    A pattern that matches nothing would let a change of code go unnoticed, so it is an error.
-    """
+    """A pattern that matches nothing would let a change of code go unnoticed, so it is an error."""
     found = {pattern: sorted(_PACKAGE.glob(pattern)) for pattern in patterns}
     if unmatched := [pattern for pattern, paths in found.items() if not paths]:
         raise FileNotFoundError(f"no file of the package matches {unmatched[0]!r}")
-    files, kernels = [path for pattern in patterns for path in found[pattern]], _PACKAGE / "kernels"
-    for path in files:  # The list grows as we go.
-        if path.is_relative_to(kernels):
-            imports = imported_by(".".join(path.relative_to(kernels).with_suffix("").parts)).values()
-            used = {
-                kernels / f"{module.replace('.', '/')}.py" for module, _ in imports if module != "support"
-            }
-            files += sorted(used - set(files))
-    return files
+    return [path for paths in found.values() for path in paths]

@@ -1,7 +1,6 @@
 """Judges results against their targets, and lays them out as Markdown."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,8 @@ from lecture_code.benchmarks.cases import ALL_CASES
 from lecture_code.benchmarks.operations import CUDA, TRITON
 from lecture_code.benchmarks.results import Result
 from lecture_code.benchmarks.steps import COMPILE_OPTIONS
+from lecture_code.benchmarks.sweep.results import Sweep
+from lecture_code.benchmarks.targets import SWEEP_TARGETS
 from lecture_code.lab.fingerprint import fingerprint
 from lecture_code.lab.notebook import markdown_table
 
@@ -38,7 +39,7 @@ def _against(result: Result) -> str:
 
 
 def verdicts(results: Sequence[Result]) -> list[Verdict]:
-    """One for each target. A group's mean is judged only if all its cases are there."""
+    """One for each target."""
     found = []
     for result in in_order(results):
         for name, target in result.targets.items():
@@ -46,11 +47,6 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
         if result.eager_target:
             gain = result.peers["eager"].median / result.ours[TRITON].median
             found.append(Verdict(f"{result.title}: {TRITON} against eager", gain, result.eager_target))
-    for group, goal in {result.group: result.group_target for result in results}.items():
-        members = [result for result in results if result.group == group]
-        if goal and {case.name for case in ALL_CASES if case.group == group} <= {r.case for r in members}:
-            mean = statistics.geometric_mean(result.speedup(TRITON) for result in members)
-            found.append(Verdict(f"{group.replace('_', ' ')}, geometric mean: {TRITON}", mean, goal))
     return found
 
 
@@ -85,7 +81,15 @@ def memory_table(results: Sequence[Result]) -> str:
     return markdown_table(rows) if rows else "No peak memory has been measured."
 
 
-def targets_table(results: Sequence[Result]) -> str:
+def sweep_verdicts(sweep: Sweep) -> list[Verdict]:
+    found = []
+    for group, summary in sweep.summaries().items():
+        found.append(Verdict(f"{group}, the worst case", summary.worst.speedup, SWEEP_TARGETS[group].worst))
+        found.append(Verdict(f"{group}, the geometric mean", summary.mean, SWEEP_TARGETS[group].mean))
+    return found
+
+
+def targets_table(judged: Sequence[Verdict]) -> str:
     return markdown_table(
         [
             {
@@ -93,10 +97,10 @@ def targets_table(results: Sequence[Result]) -> str:
                 "speed-up": "its peer was left out"
                 if math.isnan(verdict.speedup)
                 else f"{verdict.speedup:.3f}×",
-                "target": f"{verdict.target:g}×",
+                "target": f"{verdict.target:.3g}×",
                 "met": "yes" if verdict.met else "NO",
             }
-            for verdict in verdicts(results)
+            for verdict in judged
         ]
     )
 
@@ -128,7 +132,7 @@ def provenance(results: Sequence[Result]) -> str:
     stale = [
         {"measured with other code": r.title}
         for r in results
-        if fingerprint(code.get(r.case, ()), like=r.code_hash) != r.code_hash
+        if fingerprint(code.get(r.case, ())) != r.code_hash
     ]
     return "\n\n".join(markdown_table(table) for table in (rows, stale, _left_out(results)) if table)
 

@@ -36,7 +36,6 @@ def layer_norm_case(rows: int, cols: int, backward: bool) -> Case:
         eager=_layer_norm_eager,
         rivals={"Liger": _layer_norm_liger},
         ours={TRITON: kernels.layer_norm},
-        targets={TRITON: 1.1 if backward else 0.98},
         sources=package_files("kernels/layer_norm.py"),
         timer="graph" if backward else "kernel",
         backward=backward,
@@ -56,7 +55,6 @@ def linear_gelu_case(rows: int, inputs: int, outputs: int) -> Case:
         eager=_linear_gelu_eager,
         rivals={"cuBLAS epilogue": cublas_linear_gelu},
         ours={TRITON: partial(kernels.linear, activation="gelu")},
-        targets={TRITON: 0.97},
         sources=package_files("kernels/linear.py"),
         has_matmul=True,
         dtype=torch.float16,
@@ -80,7 +78,6 @@ def cross_entropy_case(rows: int, classes: int) -> Case:
         eager=_cross_entropy_eager,
         rivals={"Liger": _cross_entropy_liger},  # It waits for the GPU, so the case cannot be graphed.
         ours={TRITON: kernels.cross_entropy},
-        targets={TRITON: 1.5},
         sources=package_files("kernels/cross_entropy.py"),
         backward=True,
     )

@@ -19,6 +19,7 @@ def figures(
     """Draw perf_screenshots/ and the docs' tables from the results in data/benchmarks."""
     from lecture_code.benchmarks.figures import draw, update
     from lecture_code.benchmarks.results import load
+    from lecture_code.benchmarks.sweep.results import published
 
     if results and not output:
         raise ValueError("--results needs --output, so that the course's own pictures are not replaced")
@@ -26,6 +27,6 @@ def figures(
     written = draw(loaded, output or course_path("perf_screenshots"))
     if not output:
         pages = [*course_path().glob("README.md"), *course_path("docs").glob("*.md")]
-        written += [page for page in pages if update(page, loaded)]
+        written += [page for page in pages if update(page, loaded, published())]
     for path in written:
         typer.echo(f"Wrote {path}")

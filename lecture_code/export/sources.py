@@ -91,9 +91,3 @@ def file_of(name: str) -> str:
     if (file := public_names().get(name, name)) not in operations():
         raise ValueError(f"there is no operation named {name!r}; choose from {', '.join(operations())}")
     return file
-
-
-def imported_by(module: str) -> dict[str, tuple[str, str]]:
-    """What a file in `kernels` takes from the others: each name, with (its module within `kernels`, the name)."""
-    borrowed = read(f"kernels.{module}").borrowed
-    return {name: (origin.removeprefix("kernels."), name) for origin, name in borrowed.values()}

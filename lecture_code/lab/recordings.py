@@ -49,7 +49,7 @@ def measure(
     """Return the recording of `experiment()`, followed by a live run if there is a GPU.
 
     The experiment returns numbers, strings, lists and dicts. `code` lists what else it measures (kernels,
-    functions, modules, files): if any of it has changed since the recording, the recording's label says so.
+    functions, modules, files): if any of it, or of what it uses, has changed since the recording, the label says so.
     An `optional` experiment may lack a recording. Without a GPU it then says so, and returns no runs.
     """
     code, has_recording = [experiment, *code], any(path.exists() for path in _paths(name))
@@ -57,7 +57,7 @@ def measure(
         if optional and not has_recording:
             print("This experiment has not been recorded, and running it needs a GPU.")
             return []
-        return [_recorded_for(name, code)]
+        return [recorded(name, fingerprint(code))]
     code_hash = fingerprint(code)
     live = Run(json.loads(json.dumps(experiment())), hardware.card(), hardware.versions(), live=True)
     torch.cuda.empty_cache()
@@ -65,20 +65,12 @@ def measure(
         _save(name, live, code_hash)
     elif not has_recording:  # A reader's own experiment has none.
         return [live]
-    return [_recorded_for(name, code), live]
+    return [recorded(name, code_hash), live]
 
 
 def recorded(name: str, code_hash: str | None = None) -> Run:
     """Load a recording."""
-    return _as_run(_load(name), code_hash)
-
-
-def _recorded_for(name: str, code: list[Any]) -> Run:
     stored = _load(name)
-    return _as_run(stored, fingerprint(code, like=stored["code_hash"]))
-
-
-def _as_run(stored: dict[str, Any], code_hash: str | None) -> Run:
     outdated = code_hash not in (None, stored["code_hash"])
     return Run(stored["data"], stored["card"], stored["versions"], outdated=outdated)
 

@@ -1,10 +1,14 @@
 import dataclasses
 import json
+from unittest import mock
 
 import pytest
 
-from lecture_code.benchmarks import cases, figures, results, runner, tables
+from lecture_code import hardware
+from lecture_code.benchmarks import cases, figures, results, runner, tables, targets
 from lecture_code.benchmarks.results import Timing
+from lecture_code.benchmarks.sweep.results import published
+from lecture_code.cli.bench import bench
 from lecture_code.resources import course_path
 
 
@@ -32,7 +36,7 @@ def test_every_case_has_a_result_and_the_docs_show_them(stored):
     for page in course_path("README.md"), course_path("docs", "benchmarks.md"):
         text = page.read_text(encoding="utf-8")
         assert "<!-- table:" in text
-        assert figures.with_tables(text, stored) == text, "run `lecture-code figures`"
+        assert figures.with_tables(text, stored, published()) == text, "run `lecture-code figures`"
 
 
 @pytest.mark.parametrize(
@@ -55,13 +59,31 @@ def test_targets_and_headlines_use_the_right_peer(stored):
     assert [(each.speedup, each.met) for each in verdicts] == [(3, True), (4, False)]
 
 
-def test_a_groups_mean_needs_the_whole_group(stored):
-    group = [result for result in stored if result.group == "row_sum"]
-    group = [
-        with_medians(r, {"eager": us}, {"Triton": 1}) for r, us in zip(group, (32, 1, 1, 1, 1), strict=True)
-    ]
-    assert tables.verdicts(group)[-1].speedup == pytest.approx(2)
-    assert len(tables.verdicts(group[1:])) == 4
+def test_a_target_against_every_peer_counts_max_autotune_and_needs_it(stored):
+    result = with_medians(stored[0], {"eager": 19, "max-autotune": 15}, {"Triton": 10})
+    result = dataclasses.replace(result, against=results.EVERY_PEER, left_out={})
+    assert result.speedup("Triton") == 1.5
+    quick = dataclasses.replace(
+        result, peers={"eager": result.peers["eager"]}, left_out={"max-autotune": "quick"}
+    )
+    assert not tables.verdicts([quick])[0].met
+
+
+def test_every_case_has_a_target_and_every_target_a_case():
+    used = {id(targets.target_of(case.name)) for case in cases.ALL_CASES}
+    assert used == set(map(id, targets.TARGETS.values()))
+
+
+def test_stored_results_are_replaced_only_by_force(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    monkeypatch.setattr(hardware, "card", lambda: "a card")
+    monkeypatch.setattr(runner, "run", run := mock.Mock(return_value=stored[0]))
+    (path := results.path_in(tmp_path, stored[0].case)).write_text("an earlier result")
+    with pytest.raises(FileExistsError, match="--force"):
+        bench([stored[0].case], output=tmp_path)
+    assert not run.called and path.read_text() == "an earlier result"
+    bench([stored[0].case], output=tmp_path, force=True)
+    assert results.load(tmp_path) == stored[:1]
 
 
 def test_a_result_of_other_code_is_marked(stored):

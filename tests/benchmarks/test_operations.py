@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from lecture_code import hardware
 from lecture_code.benchmarks import operations, results, runner, tables, transformer_cases
 from lecture_code.benchmarks.results import Timing
+from lecture_code.benchmarks.targets import Target
 
 NORM = transformer_cases.layer_norm_case(40, 48, backward=True)
 LOSS = transformer_cases.cross_entropy_case(40, 1001)
@@ -76,7 +78,8 @@ def test_rivals_and_a_target_against_one_of_them(run_untimed, tmp_path):
 
     rivals = {"slow": overwriting, "quick": LOSS.eager, "rare": not_installed}
     times = {"eager": 90, "torch.compile": 50, "slow": 40, "quick": 10, "Triton": 20}
-    result = run_untimed(dataclasses.replace(LOSS, rivals=rivals, against="slow"), times)
+    with mock.patch.object(runner, "target_of", lambda _: Target(1.5, against="slow")):
+        result = run_untimed(dataclasses.replace(LOSS, rivals=rivals), times)
     results.save(result, tmp_path)
     assert results.load(tmp_path) == [result]
     (verdict,) = tables.verdicts([result])

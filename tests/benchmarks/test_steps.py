@@ -6,7 +6,17 @@ from functools import partial
 import pytest
 import torch
 
-from lecture_code.benchmarks import cases, dlrm_steps, gpt2_cases, lora_steps, results, runner, steps, tables
+from lecture_code.benchmarks import (
+    cases,
+    dlrm_steps,
+    gpt2_cases,
+    host_cases,
+    lora_steps,
+    results,
+    runner,
+    steps,
+    tables,
+)
 from lecture_code.models.dlrm import DLRMConfig
 from lecture_code.models.gpt2 import GPT2Config
 
@@ -16,11 +26,16 @@ DOT = DLRMConfig(
 )  # fmt: skip
 OUTER = dataclasses.replace(DOT, interaction="outer", optimizer="adam", learning_rate=3e-4)
 SMALL = [
-    dlrm_steps.dot_case(DOT, 64, target=1),
-    dlrm_steps.outer_case(OUTER, half=True, target=1),
-    dlrm_steps.outer_case(OUTER, half=False, target=1),
-    lora_steps.layer_case(40, 48, 0.1, target=1),
-    gpt2_cases.forward_case(GPT2Config(n_positions=40, n_embd=32, n_head=2, n_layer=1), batch=2, target=1),
+    dlrm_steps.dot_case(DOT, 64),
+    dlrm_steps.outer_case(OUTER, half=True),
+    dlrm_steps.outer_case(OUTER, half=False),
+    lora_steps.layer_case(40, 48, 0.1),
+    gpt2_cases.forward_case(GPT2Config(n_positions=40, n_embd=32, n_head=2, n_layer=1), batch=2),
+    gpt2_cases.training_case(
+        GPT2Config(vocab_size=64, n_positions=40, n_embd=32, n_head=2, n_layer=1), batch=2
+    ),
+    *host_cases.CASES[:-1],
+    host_cases.scheduler_case(DOT, 64),
 ]
 every_case = pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
 
@@ -32,7 +47,7 @@ def test_the_contenders_agree_and_a_wrong_one_is_caught(case, monkeypatch):
         torch, "compile", partial(lambda real, f, **_: real(f, backend="aot_eager"), torch.compile)
     )
     batch = case.draw()[0]
-    expected = case.peers["eager"]().probe(*batch)
+    expected = next(iter(case.peers.values()))().probe(*batch)
     for name, build in {**case.peers, "ours": case.ours}.items():
         steps.check_probe(case, name, build().probe(*batch), expected)
     for key in expected:
@@ -46,11 +61,6 @@ def test_they_can_be_chosen_and_have_sources():
         assert any("@triton.jit" in path.read_text(encoding="utf-8") for path in case.sources), case.name
     with pytest.raises(FileNotFoundError, match="renamed"):
         steps.package_files("kernels/linear.py", "kernels/renamed.py")
-
-
-def test_sources_follow_a_kernel_files_imports():
-    names = [path.stem for path in steps.package_files("kernels/transducer_joint.py")]
-    assert names == ["transducer_joint", "dispatch", "dropout", "lattices", "indices"]
 
 
 @pytest.mark.gpu

@@ -1,10 +1,11 @@
-import hashlib
 import json
+import shutil
+from unittest import mock
 
 import pytest
 
-from lecture_code import hardware, lab
-from lecture_code.lab import recordings
+from lecture_code import hardware, kernels, lab
+from lecture_code.lab import dependencies, recordings
 from lecture_code.lab.fingerprint import fingerprint
 
 
@@ -71,6 +72,41 @@ def test_two_slashes_divide_in_python_and_begin_a_comment_in_cuda(tmp_path):
     assert fingerprint(["x = y // 2"]) != fingerprint(["x = y // 3"])
 
 
-def test_a_hash_without_the_mark_is_checked_by_its_own_rule():
-    stored = hashlib.sha256(b"x=y").hexdigest()[:16]
-    assert fingerprint(["x = y // 2"], like=stored) == stored != fingerprint(["x = z // 2"], like=stored)
+@pytest.mark.parametrize(
+    ("file", "old", "counts"),
+    [
+        ("kernels/softmax.py", "x.ndim == ", True),
+        ("kernels/support.py", "max(count - ", True),
+        ("kernels/parts/tiling.py", "shared_bytes=", True),
+        ("cuda/csrc/pack.cuh", "struct ", True),
+        ("kernels/parts/tiling.py", "def dot_side", False),
+        ("kernels/attention.py", "def attention_reference", False),
+        ("kernels/parts/interpreter.py", "def interpret", False),
+    ],
+)
+def test_the_hash_follows_imports_to_what_is_used(file, old, counts, tmp_path, monkeypatch):
+    before = fingerprint([uses_the_package])
+    shutil.copytree(dependencies.ROOT / "lecture_code", tmp_path / "lecture_code")
+    text = (path := tmp_path / "lecture_code" / file).read_text()
+    assert old in text
+    path.write_text(text.replace(old, f"{old}1"))
+    monkeypatch.setattr(dependencies, "ROOT", tmp_path)
+    assert (fingerprint([uses_the_package]) != before) == counts
+
+
+def helper(x):
+    return kernels.softmax(x)
+
+
+def uses_the_package(x):
+    from lecture_code import cuda
+
+    return cuda.bias_act(helper(x))
+
+
+def test_a_lambda_in_the_middle_of_a_call_is_followed():
+    experiment, _ = (
+        lambda x: helper(x), None)  # fmt: skip
+    before = fingerprint([experiment])
+    with mock.patch.dict(globals(), helper=uses_the_package):
+        assert fingerprint([experiment]) != before

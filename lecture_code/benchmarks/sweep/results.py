@@ -12,8 +12,10 @@ from lecture_code.benchmarks.sweep.cases import GROUPS, ROW_OPERATIONS
 from lecture_code.files import atomic_write
 from lecture_code.lab.fingerprint import fingerprint
 from lecture_code.lab.notebook import markdown_table
+from lecture_code.resources import course_path
 
 FORMAT = 1
+PUBLISHED_SEED = 0
 
 
 class Row(NamedTuple):
@@ -112,3 +114,16 @@ def rows_table(sweep: Sweep) -> str:
             for row in sweep.rows
         ]
     )
+
+
+def described(sweep: Sweep) -> str:
+    """The summary, and where it comes from."""
+    versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
+    remark = "" if sweep.code_hash == code_hash() else " The kernels have changed since."
+    return f"{summary_table(sweep)}\n\nSeed {sweep.seed}, on an {sweep.card} with {versions}, {sweep.date}.{remark}"
+
+
+def published() -> Sweep | None:
+    """The course's own. Its seed is one that no tile was tuned on."""
+    path = path_in(course_path("data", "benchmarks"), PUBLISHED_SEED)
+    return load(path) if path.exists() else None

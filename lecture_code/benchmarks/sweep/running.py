@@ -12,7 +12,7 @@ import torch
 
 from lecture_code import hardware
 from lecture_code.benchmarks.sweep import calls
-from lecture_code.benchmarks.sweep.cases import SweepCase, draw_cases
+from lecture_code.benchmarks.sweep.cases import SweepCase
 from lecture_code.benchmarks.sweep.results import Row, Sweep, code_hash
 from lecture_code.lab import timing
 
@@ -20,9 +20,9 @@ ROUNDS = 3
 BYTES_A_WORKER = 5 * 2**30
 
 
-def run(seed: int, groups: list[str] | None = None, report: Callable[[str], None] = lambda _: None) -> Sweep:
+def run(seed: int, cases: Sequence[SweepCase], report: Callable[[str], None] = lambda _: None) -> Sweep:
     hardware.require_gpu("the sweep")
-    cases, rows = list(draw_cases(seed, groups)), []
+    rows = []
     report(f"Compiling the kernels of {len(cases)} cases")
     compile_all(cases)
     for place, case in enumerate(cases, start=1):

@@ -2,7 +2,8 @@
 
 An export is made from source text, so it cannot drift: the operation's file in `kernels` or in `simple`, what that uses
 of other files, and its test in `self_tests.py`. `sources.py` reads them, `names.py` puts them in one namespace,
-`ordering.py` lets the operation come first, and `assembly.py` writes the file.
+`pasting.py` keeps a class that exports share, `ordering.py` lets the operation come first, and `assembly.py` writes
+the file.
 """
 
 from lecture_code.export.assembly import full_source, simple_source

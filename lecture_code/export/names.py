@@ -4,11 +4,12 @@ Only a name that two files use changes, and never a public one: `_forward` becom
 gives way to the package, so its `softmax_kernel` becomes `simple_softmax_kernel`.
 """
 
+import ast
 import builtins
 import functools
 from collections import Counter
 
-from lecture_code.export.sources import SIMPLE, definition_of, modules, public_names, read
+from lecture_code.export.sources import PASTING, SIMPLE, definition_of, modules, public_names, read
 from lecture_code.export.statements import Statement
 
 
@@ -53,9 +54,27 @@ def unique_names() -> dict[tuple[str, str], str]:
 
 
 @functools.cache
+def _named_in_kernels() -> set[tuple[str, str]]:
+    return {
+        definition_of(module, name)
+        for module in modules()
+        for statement in read(module).statements
+        if statement.is_jit
+        for name in statement.uses & {*read(module).defines, *read(module).borrowed}
+    }
+
+
+def _kept_if_a_kernel_names_it(statement: Statement) -> Statement:
+    node = statement.node
+    if not (isinstance(node, ast.ClassDef) and (statement.module, node.name) in _named_in_kernels()):
+        return statement
+    return statement.decorated(unique_names()[PASTING, "kept_across_pastes"])
+
+
+@functools.cache
 def renamed_statements(module: str) -> list[Statement]:
     source = read(module)
     names = {
         name: unique_names()[definition_of(module, name)] for name in (*source.defines, *source.borrowed)
     }
-    return [statement.renamed(names) for statement in source.statements]
+    return [_kept_if_a_kernel_names_it(statement).renamed(names) for statement in source.statements]

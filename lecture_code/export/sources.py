@@ -9,7 +9,7 @@ from pathlib import Path
 from lecture_code.export.statements import Statement
 
 _PACKAGE = Path(__file__).parents[1]
-SELF_TESTS, SIMPLE = "export.self_tests", "export.simple"
+SELF_TESTS, PASTING, SIMPLE = "export.self_tests", "export.pasting", "export.simple"
 
 
 @dataclass
@@ -73,7 +73,7 @@ def modules() -> list[str]:
     ]
     graph = {
         module: sorted({definition_of(module, name)[0] for name in read(module).borrowed})
-        for module in (*sorted(names), SELF_TESTS)
+        for module in (PASTING, *sorted(names), SELF_TESTS)
     }
     return list(graphlib.TopologicalSorter(graph).static_order())
 

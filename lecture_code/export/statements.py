@@ -37,7 +37,10 @@ class Statement:
 
     @property
     def is_jit(self) -> bool:
-        return any("triton.jit" in ast.unparse(each) for each in getattr(self.node, "decorator_list", ()))
+        """Whether Triton compiles it, as it does a `jit` function and a `constexpr_function`."""
+        return any(
+            ast.unparse(each).startswith("triton.") for each in getattr(self.node, "decorator_list", ())
+        )
 
     @property
     def heading(self) -> str:
@@ -47,6 +50,11 @@ class Statement:
 
     def without_heading(self) -> "Statement":
         return replace(self, text=self.text.replace(self.heading, "\n", 1)) if self.heading else self
+
+    def decorated(self, decorator: str) -> "Statement":
+        lines = self.text.split("\n")
+        lines.insert(self.node.lineno - 1, f"@{decorator}")
+        return replace(self, text="\n".join(lines))
 
     def edited(self, edits: Iterable[tuple[ast.expr, str]]) -> "Statement":
         """With new text in place of each of these expressions, which do not overlap."""

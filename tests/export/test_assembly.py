@@ -7,14 +7,17 @@ import re
 import runpy
 import symtable
 from collections import defaultdict
+from typing import NamedTuple
 
 import pytest
+import triton
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lecture_code import export
 from lecture_code.export import assembly, names, sources
 from lecture_code.export.ordering import Program
+from lecture_code.export.pasting import kept_across_pastes
 from lecture_code.export.statements import Statement
 from tests.promises.checks import poisoned
 
@@ -192,3 +195,41 @@ def test_a_function_with_no_short_version_is_refused():
     with pytest.raises(ValueError, match=r"FusedAdamW has no short version.*fused_adam_"):
         export.simple_source("FusedAdamW")
     assert export.simple_source("add_layer_norm") == simple("layer_norm")
+
+
+def test_a_later_paste_changes_no_global_of_a_compiled_kernel(tmp_path):
+    """On a GPU, Triton would refuse to launch that kernel again."""
+    notebook = {"__name__": "notebook"}
+
+    def paste_all():
+        for name in export.operations():
+            for kind in simple, full:
+                (path := tmp_path / f"{kind.__name__}_{name}.py").write_text(kind(name), encoding="utf-8")
+                exec(compile(kind(name), str(path), "exec"), notebook)
+
+    paste_all()
+    kernels = [
+        value for value in notebook.values() if isinstance(value, triton.JITFunction) and value.cache_key
+    ]
+    paste_all()
+    used = [
+        (name, value)
+        for kernel in kernels
+        for (name, _), (value, scope) in kernel.used_global_vals.items()
+        if scope is notebook
+    ]
+    assert used and not {name for name, value in used if notebook[name] != value}
+
+
+def test_a_class_that_is_pasted_again_stays_unless_its_fields_have_changed():
+    def define(default, factor):
+        @kept_across_pastes
+        class Pair(NamedTuple):
+            first: int = default
+
+            def scaled(self):
+                return factor * self.first
+
+        return Pair
+
+    assert define(1, 2) is define(1, 3) and define(1, 4)().scaled() == 4 and define(5, 4)().scaled() == 20

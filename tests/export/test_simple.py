@@ -11,6 +11,8 @@ import torch
 import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lecture_code import export, kernels, lab
@@ -207,8 +209,45 @@ def test_what_would_be_silently_wrong_is_refused(short, device):
         torch.vmap(softmax)(x)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         softmax(torch.autograd.forward_ad.make_dual(x, x))
-    negated = torch.complex(x, x)[:1, :1].conj().imag
-    torch.testing.assert_close(short("row_sum")(negated), -x[:1, 0])
+
+
+@every_function
+def test_a_tracer_is_refused(name, short, device):
+    function, arguments, x = short(name), call_of(name, device), torch.ones(1, device=device)
+
+    def call(_):
+        return function(**arguments)
+
+    def faked():
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            call(x)
+
+    for trace in (
+        faked,
+        lambda: make_fx(call)(x),
+        lambda: make_fx(call, pre_dispatch=True)(x),
+        lambda: torch.jit.trace(call, x),
+    ):
+        with pytest.raises(NotImplementedError, match="cannot be traced"):
+            trace()
+
+
+def test_a_traced_backward_pass_is_refused(short, device):
+    out = short("softmax")(x := torch.randn(3, 5, device=device, requires_grad=True))
+    with pytest.raises(NotImplementedError, match="cannot be traced"):
+        make_fx(lambda grad: torch.autograd.grad(out, x, grad))(torch.ones_like(x))
+
+
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"bias_act_"}))
+def test_a_negated_view_is_read_with_its_sign(name, short, device):
+    """It is contiguous, so only `resolve_neg` copies it."""
+    function, arguments = short(name), call_of(name, device)
+    negated = tree_map(lambda t: torch._neg_view(-t.contiguous()) if is_float(t) else t, arguments)
+    if name == "fused_adam_":
+        with pytest.raises(ValueError, match="no negated view"):
+            function(**negated)
+    else:
+        torch.testing.assert_close(function(**negated), function(**arguments))
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def expect_adam_lists(
         expect_one_of(f"the number of {name}", len(tensors), len(params))
         for tensor, param in zip(tensors, params, strict=True):
             if not isinstance(tensor, Tensor) or not tensor.is_contiguous() or tensor.is_neg():
-                raise ValueError(f"{name} must hold contiguous tensors")
+                raise ValueError(f"{name} must hold contiguous tensors, and no negated view")
             expect_floats(**{"params[0]": params[0], name: tensor.view(-1)})
             expect_one_of(f"the dtype of {name}", tensor.dtype, torch.float32)
             expect_shape(name, tensor, () if name == "steps" else param.shape)

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def expect_floats(**tensors: Tensor) -> None:
     """Tensors of one dtype and one device, small enough for 32-bit indices."""
+    expect_no_tracer()
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
@@ -24,6 +26,12 @@ def expect_floats(**tensors: Tensor) -> None:
         raise ValueError(f"{first_name} must be on the CPU or on the current GPU, got {first.device}")
     if torch.is_autocast_enabled(first.device.type):
         raise NotImplementedError("the short version does not follow autocast: cast the arguments yourself")
+
+
+def expect_no_tracer() -> None:
+    """A tracer sees PyTorch's operators and no kernel, and under FakeTensorMode a new tensor has no memory."""
+    if torch.jit.is_tracing() or get_proxy_mode() or type(torch.empty(0)) is not Tensor:
+        raise NotImplementedError("the short version cannot be traced: the full export can")
 
 
 def optional(**tensors: Tensor | None) -> dict[str, Tensor]:
@@ -73,4 +81,5 @@ def backward_inputs(ctx: Any, grad_out: Tensor) -> list[Any]:
     """The incoming gradient, which may have any strides, and then the saved tensors."""
     if torch.is_grad_enabled():  # Autograd wants to record this pass, and cannot see into a kernel.
         raise NotImplementedError("the short version has no second derivative, so create_graph must be False")
+    expect_no_tracer()
     return contiguous(grad_out, *ctx.saved_tensors)

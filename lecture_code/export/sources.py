@@ -67,9 +67,9 @@ def modules() -> list[str]:
     """All that an export may draw on, each after those that it imports."""
     paths = [*(_PACKAGE / "kernels").rglob("*.py"), *(_PACKAGE / "export/simple").rglob("*.py")]
     names = [
-        ".".join(path.relative_to(_PACKAGE).with_suffix("").parts)
+        ".".join(path.relative_to(_PACKAGE).with_suffix("").parts).removesuffix(".__init__")
         for path in paths
-        if path.stem != "__init__"
+        if path.stem != "__init__" or path.parent.name == "tiling"
     ]
     graph = {
         module: sorted({definition_of(module, name)[0] for name in read(module).borrowed})

@@ -52,7 +52,7 @@ from lecture_code.kernels.parts.split_attention import (
     split_queries_kernel,
     sum_splits_,
 )
-from lecture_code.kernels.parts.tiling_attention import attention_tiling, has_few_queries
+from lecture_code.kernels.parts.tiling.attention import attention_tiling, has_few_queries
 from lecture_code.kernels.parts.tma_attention import (
     can_describe_heads,
     tma_forward_,

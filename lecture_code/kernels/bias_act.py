@@ -17,7 +17,7 @@ from torch import Tensor
 from lecture_code.kernels.parts.activation_backward import activation_backward
 from lecture_code.kernels.parts.activations import activate, check_activation
 from lecture_code.kernels.parts.dispatch import FusedFunction, is_traced, needs_grad, opaque, planned, record
-from lecture_code.kernels.parts.tiling_rows import pointwise_tile
+from lecture_code.kernels.parts.tiling.rows import pointwise_tile
 from lecture_code.kernels.support import (
     check_broadcasts,
     check_number,

@@ -28,7 +28,7 @@ from lecture_code.kernels.parts.spans import (
     splits_block,
 )
 from lecture_code.kernels.parts.tiling import Tile
-from lecture_code.kernels.parts.tiling_rows import is_small, logits_gradient_tile, losses_tile, merging_tile
+from lecture_code.kernels.parts.tiling.rows import is_small, logits_gradient_tile, losses_tile, merging_tile
 from lecture_code.kernels.support import (
     check_number,
     check_shape,

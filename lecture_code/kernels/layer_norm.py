@@ -23,7 +23,7 @@ from lecture_code.kernels.parts.long_layer_norm import load_summed, long_layer_n
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
 from lecture_code.kernels.parts.partial_sums import add_all_partials, new_partials
 from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.parts.tiling_rows import (
+from lecture_code.kernels.parts.tiling.rows import (
     is_small,
     long_norm_tile,
     norm_backward_tiles,

@@ -43,8 +43,8 @@ from lecture_code.kernels.parts.matmul import (
 from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operands
 from lecture_code.kernels.parts.partial_sums import sum_partials
 from lecture_code.kernels.parts.split_k import partial_products
-from lecture_code.kernels.parts.tiling_matmul import beats_cublas, gemv_tiling, matmul_tiling
-from lecture_code.kernels.parts.tiling_rows import partial_sums_tile
+from lecture_code.kernels.parts.tiling.matmul import beats_cublas, gemv_tiling, matmul_tiling
+from lecture_code.kernels.parts.tiling.rows import partial_sums_tile
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_linear import persistent_linear_, staged_bytes
 from lecture_code.kernels.support import check_shape, check_tensors, flatten_rows, launch, promoted_dtype

@@ -51,7 +51,7 @@ from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.small_lora import small_lora_
 from lecture_code.kernels.parts.split_k import partial_products
 from lecture_code.kernels.parts.tiling import dot_side
-from lecture_code.kernels.parts.tiling_matmul import adapted_tiling, is_small_lora, matmul_tiling, thin_tiling
+from lecture_code.kernels.parts.tiling.matmul import adapted_tiling, is_small_lora, matmul_tiling, thin_tiling
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_lora import tma_adapted_matmul_
 from lecture_code.kernels.support import (

@@ -21,7 +21,7 @@ from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaqu
 from lecture_code.kernels.parts.matmul import add_dot, cast_operands
 from lecture_code.kernels.parts.operands import uses_tf32
 from lecture_code.kernels.parts.tiling import dot_side
-from lecture_code.kernels.parts.tiling_matmul import lora_mlp_blocks
+from lecture_code.kernels.parts.tiling.matmul import lora_mlp_blocks
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,

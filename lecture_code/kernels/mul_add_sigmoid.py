@@ -24,7 +24,7 @@ from lecture_code.kernels.parts.partial_sums import (
     rows_a_step,
     store_column_sums,
 )
-from lecture_code.kernels.parts.tiling_rows import column_sums_tile, pointwise_tile
+from lecture_code.kernels.parts.tiling.rows import column_sums_tile, pointwise_tile
 from lecture_code.kernels.support import (
     check_tensors,
     flatten_rows,

@@ -34,7 +34,7 @@ from lecture_code.kernels.parts.matmul import (
 from lecture_code.kernels.parts.operands import gemm_of, uses_tf32
 from lecture_code.kernels.parts.partial_sums import add_partials
 from lecture_code.kernels.parts.tiling import block_for, dot_side
-from lecture_code.kernels.parts.tiling_matmul import outer_gradient_blocks, outer_tiling
+from lecture_code.kernels.parts.tiling.matmul import outer_gradient_blocks, outer_tiling
 from lecture_code.kernels.support import cdiv, flatten_rows, launch
 
 MAX_INPUTS = 32_768  # The products' numbers then fit in 32 bits.

@@ -34,7 +34,7 @@ from lecture_code.kernels.parts.attention_tiles import (
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import check_dropout, draw_seed
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
-from lecture_code.kernels.parts.tiling_attention import attention_tiling
+from lecture_code.kernels.parts.tiling.attention import attention_tiling
 from lecture_code.kernels.support import cdiv, check_tensors, launch
 
 

@@ -19,7 +19,7 @@ from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaqu
 from lecture_code.kernels.parts.matmul import as_matrix
 from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.spans import locate_span, pointers_at, span_of
-from lecture_code.kernels.parts.tiling_rows import row_sum_tile
+from lecture_code.kernels.parts.tiling.rows import row_sum_tile
 from lecture_code.kernels.support import (
     check_number,
     check_tensors,

@@ -15,7 +15,7 @@ from torch import Tensor
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.long_softmax import long_softmax_, long_softmax_backward_, weighted_mean
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix, store_matrix
-from lecture_code.kernels.parts.tiling_rows import holds_rows, whole_rows_tile
+from lecture_code.kernels.parts.tiling.rows import holds_rows, whole_rows_tile
 from lecture_code.kernels.support import check_tensors, flatten_rows, launch
 
 

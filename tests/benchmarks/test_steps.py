@@ -17,6 +17,7 @@ from lecture_code.benchmarks import (
     steps,
     tables,
 )
+from lecture_code.lab import dependencies, fingerprint
 from lecture_code.models.dlrm import DLRMConfig
 from lecture_code.models.gpt2 import GPT2Config
 
@@ -58,7 +59,8 @@ def test_the_contenders_agree_and_a_wrong_one_is_caught(case, monkeypatch):
 def test_they_can_be_chosen_and_have_sources():
     assert [case.name for case in cases.select(["dlrm"])] == ["dlrm_65536", "dlrm_2048", "dlrm_128"]
     for case in cases.ALL_CASES:
-        assert any("@triton.jit" in path.read_text(encoding="utf-8") for path in case.sources), case.name
+        used = dependencies.definitions_used(fingerprint._gathered(case.code)[1])
+        assert any("@triton.jit" in text for text in used.values()), case.name
     with pytest.raises(FileNotFoundError, match="renamed"):
         steps.package_files("kernels/linear.py", "kernels/renamed.py")
 

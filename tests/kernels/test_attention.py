@@ -15,8 +15,9 @@ from torch.nn.attention.bias import causal_lower_right
 
 from lecture_code import kernels, lab
 from lecture_code.kernels import support
-from lecture_code.kernels.parts import dispatch, tiling, tiling_attention, tma_attention
+from lecture_code.kernels.parts import dispatch, tiling, tma_attention
 from lecture_code.kernels.parts.attention_tiles import piece_widths
+from lecture_code.kernels.parts.tiling import attention as tiling_attention
 from lecture_code.lab.accuracy import assert_matches
 from lecture_code.lab.internals import compile_triton
 from lecture_code.lab.interpreter.races import Races

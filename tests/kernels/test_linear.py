@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lecture_code import kernels
 from lecture_code.kernels.parts import operands
 from lecture_code.kernels.parts.tiling import H100, card_of
-from lecture_code.kernels.parts.tiling_matmul import MULTIPLY_ADDS_PER_NS, Gemm, matmul_tiling, thin_tiling
+from lecture_code.kernels.parts.tiling.matmul import MULTIPLY_ADDS_PER_NS, Gemm, matmul_tiling, thin_tiling
 from lecture_code.lab.accuracy import assert_as_accurate, assert_matches
 from tests.cards import CARDS, assume_card
 from tests.promises.checks import check_gradients, check_values, gradients, in_float64, upstream_gradient

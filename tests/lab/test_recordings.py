@@ -77,9 +77,9 @@ def test_two_slashes_divide_in_python_and_begin_a_comment_in_cuda(tmp_path):
     [
         ("kernels/softmax.py", "x.ndim == ", True),
         ("kernels/support.py", "max(count - ", True),
-        ("kernels/parts/tiling.py", "shared_bytes=", True),
+        ("kernels/parts/tiling/__init__.py", "shared_bytes=", True),
         ("cuda/csrc/pack.cuh", "struct ", True),
-        ("kernels/parts/tiling.py", "def dot_side", False),
+        ("kernels/parts/tiling/__init__.py", "def dot_side", False),
         ("kernels/attention.py", "def attention_reference", False),
         ("kernels/parts/interpreter.py", "def interpret", False),
     ],

@@ -1,6 +1,6 @@
 import pytest
 
-from lecture_code.kernels.parts.tiling_matmul import TMA_FROM_NS
+from lecture_code.kernels.parts.tiling.matmul import TMA_FROM_NS
 from tests.cards import assume_card
 
 

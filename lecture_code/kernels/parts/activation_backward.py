@@ -13,7 +13,7 @@ from lecture_code.kernels.parts.dispatch import opaque
 from lecture_code.kernels.parts.dropout import as_dropout, dropout_formula, dropout_gain, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, as_matrix, load_matrix
 from lecture_code.kernels.parts.partial_sums import add_partials, new_partials, rows_a_step, store_column_sums
-from lecture_code.kernels.parts.tiling_rows import column_sums_tile
+from lecture_code.kernels.parts.tiling.rows import column_sums_tile
 from lecture_code.kernels.support import flatten_rows, launch, tile_indices
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.dropout import as_dropout, dropout_gain
-from lecture_code.kernels.parts.tiling_attention import AttentionTiling
+from lecture_code.kernels.parts.tiling.attention import AttentionTiling
 from lecture_code.kernels.support import launch
 
 

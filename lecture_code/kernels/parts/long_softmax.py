@@ -15,7 +15,7 @@ from lecture_code.kernels.parts.spans import (
     span_of,
     splits_block,
 )
-from lecture_code.kernels.parts.tiling_rows import spans_tile
+from lecture_code.kernels.parts.tiling.rows import spans_tile
 from lecture_code.kernels.support import launch
 
 # ---- Forward ----

@@ -22,7 +22,7 @@ from lecture_code.kernels.parts.matmul import (
 )
 from lecture_code.kernels.parts.operands import gemm_of
 from lecture_code.kernels.parts.tiling import block_for, card_of, dot_side, tile_for
-from lecture_code.kernels.parts.tiling_matmul import atomic_tiling, matmul_tiling
+from lecture_code.kernels.parts.tiling.matmul import atomic_tiling, matmul_tiling
 from lecture_code.kernels.support import cdiv, launch, tile_indices
 
 # ---- Casting the weights and the counts ----

@@ -15,7 +15,7 @@ from torch import Tensor
 from lecture_code.kernels.parts.dispatch import allows_tf32
 from lecture_code.kernels.parts.matmul import Matrix, as_matrix, load_matrix, store_matrix
 from lecture_code.kernels.parts.tiling import card_of, tile_for
-from lecture_code.kernels.parts.tiling_matmul import Gemm, float32_precision, packing_pays
+from lecture_code.kernels.parts.tiling.matmul import Gemm, float32_precision, packing_pays
 from lecture_code.kernels.support import cdiv, launch, tile_indices
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.tiling_rows import partial_sums_tile
+from lecture_code.kernels.parts.tiling.rows import partial_sums_tile
 from lecture_code.kernels.support import launch
 
 

@@ -14,7 +14,7 @@ from lecture_code.kernels.parts.matmul import add_bias, add_dot, load_matrix, sp
 from lecture_code.kernels.parts.operands import aligned, as_operand
 from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.tiling import dot_side
-from lecture_code.kernels.parts.tiling_matmul import Tiling
+from lecture_code.kernels.parts.tiling.matmul import Tiling
 from lecture_code.kernels.support import launch
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from lecture_code.kernels.parts.alignment import split_at_16
 from lecture_code.kernels.parts.matmul import as_matrix
 from lecture_code.kernels.parts.tiling import Tile
-from lecture_code.kernels.parts.tiling_rows import is_small
+from lecture_code.kernels.parts.tiling.rows import is_small
 from lecture_code.kernels.support import cdiv, next_power_of_2
 
 

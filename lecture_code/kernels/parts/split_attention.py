@@ -33,7 +33,7 @@ from lecture_code.kernels.parts.attention_tiles import (
     store_rows,
 )
 from lecture_code.kernels.parts.partial_sums import add_partials
-from lecture_code.kernels.parts.tiling_attention import AttentionTiling, merge_tile
+from lecture_code.kernels.parts.tiling.attention import AttentionTiling, merge_tile
 from lecture_code.kernels.support import launch
 
 # ---- Kernels ----

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.matmul import add_product, split_k_tile
 from lecture_code.kernels.parts.operands import aligned, as_operand
-from lecture_code.kernels.parts.tiling_matmul import Gemm, Tiling
+from lecture_code.kernels.parts.tiling.matmul import Gemm, Tiling
 from lecture_code.kernels.parts.tma import launch_described, tma_split_k_kernel
 from lecture_code.kernels.support import launch
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lecture_code.kernels.parts.matmul import grouped_corner
-from lecture_code.kernels.parts.tiling_matmul import Gemm, Tiling, tma_pays
+from lecture_code.kernels.parts.tiling.matmul import Gemm, Tiling, tma_pays
 from lecture_code.kernels.support import launch
 
 TENSOR_MAP_TFLOAT32 = 11  # CUDA's number for float32 that the engine rounds to TF32 as it copies.

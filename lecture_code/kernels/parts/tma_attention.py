@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lecture_code.kernels.parts.attention_backward import Saved, sum_along_row, sum_down_column
 from lecture_code.kernels.parts.attention_steps import store_lse, sum_over_keys, times
 from lecture_code.kernels.parts.attention_tiles import Problem, find_block, launch_attention
-from lecture_code.kernels.parts.tiling_attention import AttentionTiling
+from lecture_code.kernels.parts.tiling.attention import AttentionTiling
 from lecture_code.kernels.support import next_power_of_2
 
 # ---- Kernels ----

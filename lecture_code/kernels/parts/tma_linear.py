@@ -12,7 +12,7 @@ from lecture_code.kernels.parts.activations import activate
 from lecture_code.kernels.parts.dropout import Dropout, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, grouped_corner
 from lecture_code.kernels.parts.tiling import card_of
-from lecture_code.kernels.parts.tiling_matmul import Tiling
+from lecture_code.kernels.parts.tiling.matmul import Tiling
 from lecture_code.kernels.parts.tma import add_described_product, describe, launch_described
 from lecture_code.kernels.support import rough_tanh
 

@@ -11,7 +11,7 @@ from lecture_code.kernels.parts.dropout import Dropout, is_kept
 from lecture_code.kernels.parts.matmul import add_bias, add_dot, grouped_corner, load_matrix
 from lecture_code.kernels.parts.operands import aligned, as_operand
 from lecture_code.kernels.parts.tiling import dot_side
-from lecture_code.kernels.parts.tiling_matmul import Tiling
+from lecture_code.kernels.parts.tiling.matmul import Tiling
 from lecture_code.kernels.parts.tma import add_described_product, describe, launch_described
 from lecture_code.kernels.support import cdiv
 

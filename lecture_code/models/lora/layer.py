@@ -79,7 +79,8 @@ class LoRALinear(nn.Module):
             return F.linear(x, self.inference_weight(), self.bias)
         lora_a: Tensor = self.lora_a
         lora_b: Tensor = self.lora_b
-        if not torch.is_autocast_enabled(x.device.type):
+        # The kernels round float32 as they load it, which spares two launches each way.
+        if lora_a.dtype != torch.float32 and not torch.is_autocast_enabled(x.device.type):
             lora_a, lora_b = lora_a.to(self.weight.dtype), lora_b.to(self.weight.dtype)
         return (lora_linear if self.fused else lora_linear_reference)(
             x, self._as_linears(self.weight), self.bias, lora_a, lora_b,

@@ -1,4 +1,4 @@
-"""What we know of the card, and the tiles that follow from that.
+"""What we know of the card, and the tiles that follow from that. Each family of kernels has its rules in a file here.
 
 Every choice is a rule in the shapes and the card's facts. None looks a shape up, and none times anything, so the same
 call always runs the same code, and a new length finds its kernel compiled.
@@ -93,15 +93,3 @@ def block_for(like: Tensor, count: int, block: int, most: int = INTERPRETED_ELEM
 
 def dot_side(size: int, most: int = 1 << 30) -> int:
     return min(max(next_power_of_2(size), 16), most)  # tl.dot wants sides of at least 16.
-
-
-def partials_tile(like: Tensor, parts: int, size: int) -> Tile:
-    """For summing [parts, size] down its columns. Many parts get narrow tiles, so that many SMs share the loads."""
-    block_parts = min(next_power_of_2(parts), 1024)
-    block = max(
-        min(8192 // block_parts, next_power_of_2(size // (2 * card_of(like).sms)), 1024),
-        8,
-        128 // block_parts,
-    )
-    block = block_for(like, size, block, INTERPRETED_ELEMENTS // block_parts)
-    return Tile(block_parts, block, 8 if block_parts * block >= 4096 else 4, 1, cdiv(size, block))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lecture_code import kernels
@@ -40,6 +40,7 @@ def set_precision():
     st.sampled_from(list(CARDS.values())), sizes, sizes, sizes, st.sampled_from(list(MULTIPLY_ADDS_PER_NS)),
     st.sampled_from([4, 8, 16]), st.sampled_from([0, 16, 64]),
 )  # fmt: skip
+@example(CARDS["sm_75"], 8, 8, 33, "tf32", 16, 64)
 def test_the_parts_cover_k_once(card, M, N, K, precision, vector_bytes, rank):
     gemm = Gemm(card, M, N, K, precision, vector_bytes)
     for tiling in matmul_tiling(gemm, rank=rank), thin_tiling(gemm):

@@ -32,10 +32,12 @@ def small_lora_kernel(
     for start in range(part * span, tl.minimum((part + 1) * span, x.cols), BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
         tile = load_matrix(aligned(x), row, k[None, :])
+        # Loaded any later, it could take the weight's place in shared memory, which ptxas 12.8 compiles wrongly.
+        down_tile = load_matrix(aligned(down), k[:, None], rank[None, :])
         acc = add_dot(acc, tile, load_matrix(aligned(weight), k[:, None], col), PRECISION)
         if x_dropout is not None:
             tile = tl.where(is_kept(x_dropout, row, k[None, :]), tile, 0.0)
-        low = add_dot(low, tile, load_matrix(aligned(down), k[:, None], rank[None, :]), PRECISION)
+        low = add_dot(low, tile, down_tile, PRECISION)
 
     in_rank = rank[None, :] < up.rows
     low = tl.where(in_rank, factor * low, 0.0)  # An infinity in x times the padding is NaN.

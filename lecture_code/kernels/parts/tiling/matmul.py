@@ -146,7 +146,8 @@ def matmul_tiling(
         for parts in {1, *(max(each * gemm.card.sms // max(gemm.tiles(m, n), 1), 1) for each in shares)}
         if (split or parts == 1) and (tiling := _pipelined(gemm, m, n, parts, rank, staged))
     ]
-    return min(tilings, key=lambda tiling: _estimate_ns(gemm, tiling, rank))
+    smallest = _gemm_tiling(gemm, 16, 16, 16, 4, 2)  # For a card on which no full step fits.
+    return min(tilings, key=lambda tiling: _estimate_ns(gemm, tiling, rank), default=smallest)
 
 
 def gemv_tiling(gemm: Gemm) -> Tiling | None:

@@ -19,6 +19,8 @@ from tests.promises.operations import (
     lora_linear,
     outer_linear,
 )
+from tests.promises.test_layouts import misaligned
+from tests.sass import disassembled, unset_uniform_reads
 
 TILED = ("linear", "lora_linear", "outer_linear", "attention", "packed_attention")
 BY_ROWS = (
@@ -61,7 +63,10 @@ def assert_compiles_and_fits(launching, arch):
         assert not any(param.is_constexpr for param in kernel.params[: len(args)]), (
             f"name {kernel}'s constants"
         )
-        assert compile_triton(kernel, arch, *args, **options).metadata.shared <= limit, kernel
+        compiled = compile_triton(kernel, arch, *args, **options)
+        assert compiled.metadata.shared <= limit, kernel
+        if arch == "sm_90" and "wgmma" in compiled.asm["ptx"]:
+            assert not unset_uniform_reads(disassembled(compiled)), kernel
 
 
 @each(
@@ -97,6 +102,30 @@ def test_the_largest_tiles_compile_and_fit(op, arch):
     assert_compiles_and_fits(
         lambda: [launch_once(op, op.shapes[0], dtype) for dtype in (half, torch.float32)], arch
     )
+
+
+def test_a_misaligned_adapter_compiles_rightly():
+    """Nothing of it is pipelined, so its operands may follow one another in the same shared memory."""
+    op = lora_linear("lora_linear", rank=5, outputs=300)
+    tensors = op.inputs((70, 45), torch.bfloat16, "cpu")
+
+    def launching():
+        out = op({name: misaligned(tensor).requires_grad_() for name, tensor in tensors.items()})
+        out.backward(misaligned(torch.ones_like(out)))
+
+    assert_compiles_and_fits(launching, "sm_90")
+
+
+def test_a_lost_descriptor_is_found():
+    lines = [
+        "ULDC.64 UR4, c[0x0][0x210]",
+        "UMOV UR7, 0x40000040",
+        "UIADD3 UR6, UP0, UR6, 0x20, URZ",
+        "HGMMA.64x16x16.F32.BF16 R24, gdesc[UR4], R24",
+        "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR8], R24",
+    ]
+    sass = "\n".join(f"  /*{16 * place:04x}*/  {line} ;" for place, line in enumerate(lines))
+    assert unset_uniform_reads(sass) == [lines[2], lines[4]]
 
 
 @each([op for op in OPERATIONS if op.is_cuda and not op.variant])

@@ -7,6 +7,8 @@ Eager PyTorch launches twelve kernels. For each row it reads x twice, moves a hi
 output-sized one 11 times. If a row's hidden layer fits on the chip, one kernel reads x once and writes the output.
 If not, each layer gets a kernel, and the hidden layer is written and read. The backward pass is all matmuls, which
 it leaves to PyTorch.
+
+On a Hopper card, a large 16-bit batch runs a tuned twin of `lora_mlp_kernel` (`parts/persistent_lora_mlp.py`).
 """
 
 from typing import Any, NamedTuple
@@ -17,11 +19,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.activations import relu
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import add_dot, cast_operands
 from lecture_code.kernels.parts.operands import uses_tf32
+from lecture_code.kernels.parts.persistent_lora_mlp import persistent_lora_mlp_
 from lecture_code.kernels.parts.tiling import dot_side
-from lecture_code.kernels.parts.tiling.matmul import lora_mlp_blocks
+from lecture_code.kernels.parts.tiling.matmul import lora_mlp_blocks, persistent_mlp_tiling
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
@@ -90,11 +94,6 @@ def add_adapter(
     # The padding is 0 already, unless x holds an infinity: that times 0 is NaN.
     low = tl.where(tl.arange(0, low.shape[1])[None, :] < rank, scale * low, 0.0)
     return add_dot(base, low.to(b.dtype), b, PRECISION)
-
-
-@triton.jit
-def relu(z: tl.tensor) -> tl.tensor:
-    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -207,6 +206,9 @@ def _forward(
         return _one_layer(_one_layer(x, first, scale, relu=True), second, scale, relu=False)
 
     out = _layer_output(x, weight2)
+    if tiling := persistent_mlp_tiling(x, first.outputs, second.outputs, max(first.rank, second.rank)):
+        persistent_lora_mlp_(out, x, first, second, scale, tiling)
+        return out
     constants = _constants(x, whole_mlp=True)
     launch(
         lora_mlp_kernel, cdiv(rows, constants["BLOCK_ROWS"]), x, x.stride(0), out, rows, first, second, scale,

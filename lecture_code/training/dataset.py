@@ -120,7 +120,9 @@ class Dataset:
         try:
             if device.type == "cuda":
                 pinned = self._pinned_stream(size * max(1, _GPU_CHUNK_ROWS // size), start, stop)
-                chunks: Iterator[ClickLog] = map(partial(_upload, side=torch.cuda.Stream(device)), pinned)
+                # Torch hands out the same few streams in turn. One of another priority is never being captured.
+                side = torch.cuda.Stream(device, priority=-1)
+                chunks: Iterator[ClickLog] = map(partial(_upload, side=side), pinned)
             else:
                 chunks = self._stream(size * max(1, _CHUNK_ROWS // size), start, stop)
             for chunk in chunks:

@@ -252,6 +252,10 @@ OPERATIONS = [
     lora_mlp("lora_mlp", hidden=72, outputs=40, ranks=(5, 3)),
     lora_mlp("lora_mlp-two-kernels", hidden=144, outputs=70, ranks=(40, 5), bias=False, variant=True),
     lora_mlp("lora_mlp-many-rows", hidden=80, outputs=48, ranks=(5, 16), shapes=[(750, 144)], variant=True),
+    lora_mlp("lora_mlp-persistent", 128, 64, ranks=(15, 3), shapes=[(750, 256), (1100, 72)], variant=True),
+    lora_mlp(
+        "lora_mlp-persistent-padded", 72, 40, ranks=(1, 5), bias=False, shapes=[(750, 136)], variant=True
+    ),
     linear("linear", "gelu", outputs=300, residual=True),
     linear("linear-relu", "relu", outputs=40, shapes=[(1100, 20)], variant=True),
     linear("linear-relu-residual", "relu", outputs=70, residual=True, shapes=[(45, 70)], variant=True),

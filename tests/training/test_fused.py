@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lecture_code import criteo, hardware, training
-from lecture_code.models.dlrm import DLRM, DLRMConfig
+from lecture_code.models.dlrm import DLRM, DLRMConfig, schedule
 from lecture_code.models.dlrm.fused import FusedDLRM
 from lecture_code.training.fused import FusedStep
 from lecture_code.training.loop import Loop
@@ -76,6 +77,45 @@ def test_a_bfloat16_step_whose_sums_are_split(device, monkeypatch):
     assume_card(monkeypatch)
     config = dataclasses.replace(ODD, bottom_hidden=(20,), top_hidden=(40,))
     check_steps(config, device, [600], dtype=torch.bfloat16, tolerance=0.15)
+
+
+@pytest.mark.parametrize("hidden", [(144, 48), (256, 256, 16), (128,)], ids=str)
+def test_a_recomputed_first_layer_gives_the_gradients_of_a_stored_one(hidden, device, monkeypatch):
+    assume_card(monkeypatch, sms=4)
+    config = dataclasses.replace(ODD, embedding_dim=16, bottom_hidden=hidden, top_hidden=(40,))
+    model, batch = DLRM(config).to(device), draw(config, 601, device)
+
+    def gradients():
+        with poisoned():
+            loss = schedule.Schedule(model, torch.bfloat16).run(*batch, None)
+        return {"loss": loss} | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    with mock.patch.object(schedule, "two_layers", wraps=schedule.two_layers) as two_layers:
+        recomputed = gradients()
+        monkeypatch.setattr(schedule, "recomputing_pays", lambda *_: False)
+        stored = gradients()
+    assert two_layers.call_count == 1
+    for name, expected in stored.items():
+        assert (recomputed[name] - expected).norm() < 0.005 * expected.norm(), name
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_its_second_stream(device, monkeypatch):
+    """At this size the top's weight gradients last long enough for the optimiser to overtake them."""
+    config = dataclasses.replace(ODD, top_hidden=(4096, 4096), learning_rate=0.01)
+    start, batch, meanwhile = DLRM(config).to(device), draw(config, 16384, device), schedule._meanwhile
+
+    def move():
+        model = copy.deepcopy(start)
+        step = FusedStep(model, make_optimizer(model))
+        for _ in range(6):
+            step(*batch)
+        return model.top.linear1.weight - start.top.linear1.weight
+
+    forked = move()
+    monkeypatch.setattr(schedule, "_meanwhile", lambda launches, _: meanwhile(launches, None))
+    in_turn = move()
+    assert (forked - in_turn).norm() < 0.02 * in_turn.norm()
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"weight_decay": 0.1}], ids=str)
@@ -219,6 +259,7 @@ def test_what_cannot_work_is_refused(device):
 @pytest.mark.parametrize("arch", CARDS)
 def test_the_step_compiles_for_other_cards(arch, monkeypatch):
     assume_card(monkeypatch, sms=1)
-    model = DLRM(dataclasses.replace(SPARSE, embedding_dim=16, bottom_hidden=(), top_hidden=(128, 128)))
+    hidden = {"bottom_hidden": (512, 256) if arch == "sm_90" else (), "top_hidden": (128, 128)}
+    model = DLRM(dataclasses.replace(SPARSE, embedding_dim=16, **hidden))
     step = FusedStep(model, make_optimizer(model), dtype=torch.float32 if arch == "sm_75" else torch.bfloat16)
     assert_compiles_and_fits(lambda: step(*draw(model.config, 4096, "cpu")), arch)

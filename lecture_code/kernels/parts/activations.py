@@ -12,6 +12,11 @@ def check_activation(activation: str | None) -> None:
 
 
 @triton.jit
+def relu(z: tl.tensor) -> tl.tensor:
+    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def gelu_gate(z: tl.tensor) -> tl.tensor:
     # gelu(z) = z * (1 + tanh(u)) / 2 = z * sigmoid(2u), where u = sqrt(2/π) * (z + 0.044715 z³).
     return tl.sigmoid(1.5957691216057308 * (z + 0.044715 * z * z * z))

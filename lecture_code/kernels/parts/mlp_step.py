@@ -30,19 +30,24 @@ from lecture_code.kernels.support import cdiv, launch, tile_indices
 
 @triton.jit
 def pack_kernel(_: tl.tensor, sources: tl.tuple, targets: tl.tuple, BLOCK: tl.constexpr) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    """The programs are numbered through all the matrices. One that took a piece of each would wait for each in turn."""
+    start = tl.program_id(0).to(tl.int64) * BLOCK
     for place in tl.static_range(len(sources)):
-        row, col = index // targets[place].cols, index % targets[place].cols
-        store_matrix(targets[place], row, col, load_matrix(sources[place], row, col))
+        target = targets[place]
+        size = tl.cdiv(tl.cast(target.rows, tl.int64) * target.cols, BLOCK) * BLOCK
+        if (start >= 0) & (start < size):
+            index = start + tl.arange(0, BLOCK)
+            row, col = index // target.cols, index % target.cols
+            store_matrix(target, row, col, load_matrix(sources[place], row, col))
+        start -= size
 
 
 def pack_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Cast every source matrix into its target in one launch. A wider target is padded with zeros."""
-    largest = max(target.numel() for target in targets)
-    block = block_for(targets[0], largest, 512)
+    block = block_for(targets[0], max(target.numel() for target in targets), 512)
     launch(
-        pack_kernel, cdiv(largest, block), targets[0], tuple(map(as_matrix, sources)),
-        tuple(map(as_matrix, targets)), BLOCK=block,
+        pack_kernel, sum(cdiv(target.numel(), block) for target in targets), targets[0],
+        tuple(map(as_matrix, sources)), tuple(map(as_matrix, targets)), BLOCK=block,
     )  # fmt: skip
 
 

@@ -191,7 +191,10 @@ def atomic_tiling(gemm: Gemm) -> Tiling:
         return whole
     side = 128 if gemm.card.is_filled_by(gemm.tiles(128, 128) * most_parts) else 64
     m, n = dot_side(gemm.M, side), dot_side(gemm.N, side)
-    return _pipelined(gemm, m, n, max(min(2 * gemm.card.sms // gemm.tiles(m, n), most_parts), 1)) or whole
+    # Misaligned atomics need an address for each element. For those, a large tile needs all of an SM's registers.
+    per_sm = 1 if gemm.N % 16 and m * n == 128 * 128 else 2
+    parts = max(min(per_sm * gemm.card.sms // gemm.tiles(m, n), most_parts), 1)
+    return _pipelined(gemm, m, n, parts) or whole
 
 
 def outer_tiling(gemm: Gemm) -> Tiling:
@@ -223,6 +226,17 @@ def lora_mlp_blocks(x: Tensor, whole_mlp: bool) -> dict[str, int]:
     if x.itemsize == 2 and whole_mlp and rows >= 186 * card.sms and card.shared_bytes >= 200_000:
         return {"BLOCK_ROWS": 256, "BLOCK_IN": dot_side(inputs, 64), "num_warps": 16, "num_stages": 3}
     return {"BLOCK_ROWS": dot_side(rows, 128 // x.itemsize), "BLOCK_IN": dot_side(inputs, 64 // x.itemsize)}
+
+
+def persistent_mlp_tiling(x: Tensor, hidden: int, outputs: int, rank: int) -> Tiling | None:
+    """For a LoRA MLP whose weights fit shared memory, yet are large enough that loading them for each tile costs."""
+    (rows, inputs), card = x.shape, card_of(x)
+    aligned = x.is_contiguous() and x.data_ptr() % 16 == inputs % 8 == hidden % 8 == outputs % 8 == 0
+    fits = card.is_hopper and x.itemsize == 2 and inputs <= 256 and rank < 16
+    if not (aligned and fits and min(inputs, hidden) > 64 and rows >= 186 * card.sms):
+        return None
+    per_sm, stages = (1, 3) if inputs > 128 else (2, 2)
+    return Tiling(64, dot_side(hidden), dot_side(inputs), 4, stages, per_sm * card.sms, 1, inputs, "half")
 
 
 # ---- Which way to multiply ----

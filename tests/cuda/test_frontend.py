@@ -74,7 +74,10 @@ def test_a_whole_file_runs_and_is_analysed(tmp_path, device):
     kernel(1, 32, x, 1, 10, shared_bytes=64)
     assert x.tolist() == [4 + 2 + 10 + 2, torch.finfo().min]
     assert kernel.compile("sm_75").startswith(b"\x7fELF")
-    assert [analysis.name for analysis in lab.analyze(kernel)] == ["div<float>"]
+    analyses = lab.analyze(
+        kernel, time_limit=120
+    )  # Its headers take seconds, and many more on a busy machine.
+    assert [analysis.name for analysis in analyses] == ["div<float>"]
 
 
 @pytest.mark.parametrize(

@@ -570,7 +570,10 @@ for _ in range(2):
 
 
 @pytest.mark.parametrize("arch", CARDS)
-def test_it_compiles_for_other_cards(arch):
+def test_it_compiles_for_other_cards(arch, monkeypatch):
+    # No kernel runs, so what this would judge is never written.
+    monkeypatch.setattr("lecture_code.kernels.fused_adam.has_lost_the_past", lambda *_: torch.tensor(False))
+
     def launching():
         params = parameters(SMALL, "cpu", torch.float16 if arch == "sm_75" else torch.bfloat16)
         set_grads(optimizer := FusedAdam(params, master_weights=True), 1)

@@ -100,6 +100,11 @@ def _whole_power(x: Array, n: Array) -> Array:
     return np.where(n < 0, 1 / power, power)
 
 
+def _cube_root(x: Array) -> Array:
+    """In float64, NumPy's is off by several ulps on processors without AVX-512."""
+    return np.cbrt(x.astype(np.longdouble))
+
+
 def _fast_divide(x: Array, y: Array) -> Array:
     """It multiplies by the reciprocal, which for a divisor over 2¹²⁶ is too small to keep."""
     return np.where(np.abs(y) > 2.0**126, x * np.copysign(0, y), x / y)
@@ -108,7 +113,7 @@ def _fast_divide(x: Array, y: Array) -> Array:
 # They take float64, for float32 too, whose symbols end in "f".
 _REAL: dict[str, Function] = {
     name: getattr(np, name)
-    for name in """fabs floor ceil trunc rint sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan
+    for name in """fabs floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan
     atan2 sinh cosh tanh asinh acosh atanh hypot pow fmod ldexp copysign isnan isinf signbit""".split()  # noqa: SIM905
 }
 _REAL |= {name: _special(name) for name in ("erf", "erfcx", "erfinv", "erfcinv")}
@@ -131,7 +136,8 @@ _REAL |= {
     "cospi": _cos_pi,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "frsqrt_rn": lambda x: 1 / np.sqrt(x),
-    "rcbrt": lambda x: 1 / np.cbrt(x),
+    "cbrt": _cube_root,
+    "rcbrt": lambda x: 1 / _cube_root(x),
     "rcp64h": lambda x: _upper_half(1 / _upper_half(x)),
     "norm3d": _norm,
     "norm4d": _norm,

@@ -51,7 +51,13 @@ from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.small_lora import small_lora_
 from lecture_code.kernels.parts.split_k import partial_products
 from lecture_code.kernels.parts.tiling import dot_side
-from lecture_code.kernels.parts.tiling.matmul import adapted_tiling, is_small_lora, matmul_tiling, thin_tiling
+from lecture_code.kernels.parts.tiling.matmul import (
+    adapted_tiling,
+    adapter_gradients_tiling,
+    is_small_lora,
+    matmul_tiling,
+    thin_tiling,
+)
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_lora import tma_adapted_matmul_
 from lecture_code.kernels.support import (
@@ -216,7 +222,7 @@ def _adapter_gradients_(
 ) -> None:
     """The gradients of A and B, flat and end to end. Their K is the number of tokens."""
     rank, inputs, outputs = low.shape[1], x.shape[1], grad_out.shape[1]
-    tiling = thin_tiling(gemm_of(x.T, grad_out.T, inputs + outputs, rank))
+    tiling = adapter_gradients_tiling(gemm_of(x.T, grad_out.T, inputs + outputs, rank), dropout is not None)
     a_programs, b_programs = (
         cdiv(width, tiling.m) * cdiv(rank, tiling.n) * tiling.parts for width in (inputs, outputs)
     )

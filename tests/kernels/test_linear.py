@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from lecture_code import kernels
 from lecture_code.kernels.parts import operands
 from lecture_code.kernels.parts.tiling import H100, card_of
-from lecture_code.kernels.parts.tiling.matmul import MULTIPLY_ADDS_PER_NS, Gemm, matmul_tiling, thin_tiling
+from lecture_code.kernels.parts.tiling.matmul import (
+    MULTIPLY_ADDS_PER_NS,
+    Gemm,
+    adapter_gradients_tiling,
+    matmul_tiling,
+    thin_tiling,
+)
 from lecture_code.lab.accuracy import assert_as_accurate, assert_matches
 from tests.cards import CARDS, assume_card
 from tests.promises.checks import check_gradients, check_values, gradients, in_float64, upstream_gradient
@@ -43,7 +49,7 @@ def set_precision():
 @example(CARDS["sm_75"], 8, 8, 33, "tf32", 16, 64)
 def test_the_parts_cover_k_once(card, M, N, K, precision, vector_bytes, rank):
     gemm = Gemm(card, M, N, K, precision, vector_bytes)
-    for tiling in matmul_tiling(gemm, rank=rank), thin_tiling(gemm):
+    for tiling in matmul_tiling(gemm, rank=rank), thin_tiling(gemm), adapter_gradients_tiling(gemm, True):
         assert (tiling.parts - 1) * tiling.span < max(K, 1) <= tiling.parts * tiling.span
         assert tiling.span % tiling.k == 0 and tiling.tiles == -(-M // tiling.m) * -(-N // tiling.n)
         assert tiling.parts == 1 or tiling.programs <= 4 * card.sms  # So the partial sums stay small.

@@ -139,10 +139,13 @@ def matmul_tiling(
     elif gemm.K * gemm.itemsize <= 1024 or rank:
         largest = min(largest, 128 * 128)  # It is mostly epilogue, which programs that share an SM hide.
     shares = (1, 2, 4) if gemm.through_registers else (1, 2)  # Programs an SM, under split-K.
+    # Each warp rounds or splits all of a tile of few rows, which only a wide tile repays.
+    repeats = gemm.itemsize == 4 and gemm.vector_bytes < 16 and gemm.M <= 16
+    narrowest = 64 if repeats and gemm.card.is_filled_by(gemm.tiles(16, 64)) else 16
     tilings = [
         tiling
         for m, n in GEMM_TILES
-        if m * n <= largest and m < 4 * max(gemm.M, 8) and n < 4 * max(gemm.N, 8)
+        if m * n <= largest and n >= narrowest and m < 4 * max(gemm.M, 8) and n < 4 * max(gemm.N, 8)
         for parts in {1, *(max(each * gemm.card.sms // max(gemm.tiles(m, n), 1), 1) for each in shares)}
         if (split or parts == 1) and (tiling := _pipelined(gemm, m, n, parts, rank, staged))
     ]
@@ -171,6 +174,15 @@ def thin_tiling(gemm: Gemm) -> Tiling:
     whole = gemm.K <= 1024 or (n <= 32 and gemm.card.is_filled_by(tiles))
     k = 128 if n <= 32 and not small_card else 64
     return _gemm_tiling(gemm, 64, n, k, 4, stages, 1 if whole else 2 * gemm.card.sms // tiles)
+
+
+def adapter_gradients_tiling(gemm: Gemm, masked: bool) -> Tiling:
+    """Under dropout A's programs also hash, and last longer than B's. Many short ones share that out among the SMs."""
+    tiling = thin_tiling(gemm)
+    if not masked or gemm.card.interpreted or gemm.through_registers:
+        return tiling
+    parts = min(4 * gemm.card.sms // max(tiling.tiles, 1), gemm.K // 512)
+    return _gemm_tiling(gemm, tiling.m, tiling.n, tiling.k, 4, 3, parts) if parts > tiling.parts else tiling
 
 
 def adapted_tiling(gemm: Gemm, rank: int, masked: bool) -> Tiling:

@@ -40,6 +40,12 @@ def plans_at_once(monkeypatch):
         dispatch.forget_plans()
 
 
+@pytest.fixture
+def exports_by_themselves(monkeypatch):
+    """They run in Triton's interpreter, as the package does, even if an earlier test has called `lab.setup()`."""
+    monkeypatch.setattr("triton.JITFunction.runs_on_cpu", False, raising=False)
+
+
 @pytest.fixture(scope="session")
 def device():
     return hardware.device()

@@ -76,6 +76,7 @@ def test_pasted_together_into_cells_twice_without_the_package(device, tmp_path, 
 
 
 @each(TRITON)
+@pytest.mark.usefixtures("exports_by_themselves")
 def test_as_a_module_beside_the_package_and_compiled(op, device, tmp_path, monkeypatch, as_shipped):
     name = f"copy_of_{op.name}"
     (tmp_path / f"{name}.py").write_text(export.full_source(op.name), encoding="utf-8")

@@ -28,8 +28,14 @@ def interpret(kernel: Any, grid: Any, *args: Any, **options: Any) -> None:
     from triton.compiler import code_generator  # noqa: F401 - Imported later, it would keep the patched `min` for good.
     from triton.runtime import interpreter
 
+    if getattr(
+        kernel, "runs_on_cpu", False
+    ):  # After the course's `lab.setup()`, whose interpreter needs no fixes.
+        kernel[grid](*args, **options)
+        return
     # The fixes are found by name: an export has only those that it needs, and exports in one notebook pool theirs.
     fixes = [fix for name, fix in list(globals().items()) if name.startswith("_interpreter_fix_")]
+    fixes.insert(0, _refusals)
     with _ONE_INTERPRETER_AT_A_TIME, np.errstate(all="ignore"), contextlib.ExitStack() as undo:
         patches = [patch for fix in fixes for patch in fix(interpreter, interpreter.interpreter_builder)]
         for owner, name, replacement in patches:
@@ -44,6 +50,23 @@ def _interpreted(function: Callable[..., Any]) -> Any:
     from triton.runtime import interpreter
 
     return interpreter.InterpretedFunction(function)
+
+
+def _refusals(interpreter: Any, builder: Any) -> Patches:
+    """These would compute with a bfloat16's bits as if they were an integer. A fix may take their place."""
+    for owner, name in (builder, "create_dot"), (builder, "create_fma"), (interpreter.ReduceOps, "sum"):
+        yield owner, name, _without_bfloat16(getattr(owner, name), name.removeprefix("create_"))
+
+
+def _without_bfloat16(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def checked(*args: Any) -> Any:
+        if any(hasattr(arg, "dtype") and arg.dtype.scalar == tl.bfloat16 for arg in args):
+            raise TypeError(
+                f"the CPU cannot run tl.{name} in bfloat16 here: use float32, or call lab.setup()"
+            )
+        return function(*args)
+
+    return checked
 
 
 def _interpreter_fix_calls(interpreter: Any, builder: Any) -> Patches:
@@ -93,7 +116,7 @@ def _interpreter_fix_fma(interpreter: Any, builder: Any) -> Patches:
         exact = x.data.astype("float64") * y.data + z.data
         return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
-    yield builder, "create_fma", fma
+    yield builder, "create_fma", _without_bfloat16(fma, "fma")
 
 
 def _interpreter_fix_maximum(interpreter: Any, builder: Any) -> Patches:

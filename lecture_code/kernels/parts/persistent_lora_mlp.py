@@ -68,9 +68,8 @@ def persistent_lora_mlp_kernel(
         if HIDDEN < BLOCK_HIDDEN:  # An infinity in x times the padding is NaN.
             hidden = tl.where(tl.arange(0, BLOCK_HIDDEN)[None, :] < HIDDEN, hidden, 0.0)
         z = apply_layer(hidden, w2, a2, b2, second.rank, scale)
-        root = tl.rsqrt(
-            1 + tl.exp2(-1.4426950408889634 * z)
-        )  # Its square is the sigmoid, in half the instructions.
+        # Its square is the sigmoid, which takes fewer instructions than a division.
+        root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * z))
         tl.store(out_ptr + top * OUTPUTS + (row * OUTPUTS + out), root * root, inside & (out < OUTPUTS))
 
 

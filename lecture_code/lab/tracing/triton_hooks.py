@@ -120,6 +120,10 @@ def interpret_cpu_launches() -> None:
 
     triton.JITFunction.run = on_cpu_or(triton.JITFunction.run)
     InterpretedFunction.run, Autotuner.run = run_interpreted, run_tuned
+    # An export asks this, since its reader may have changed it. The package's own kernels keep the quicker interpreter.
+    triton.JITFunction.runs_on_cpu = property(
+        lambda kernel: not kernel.__module__.startswith("lecture_code.")
+    )
 
 
 @contextlib.contextmanager

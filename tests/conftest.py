@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -41,9 +42,10 @@ def plans_at_once(monkeypatch):
 
 
 @pytest.fixture
-def exports_by_themselves(monkeypatch):
+def exports_by_themselves():
     """They run in Triton's interpreter, as the package does, even if an earlier test has called `lab.setup()`."""
-    monkeypatch.setattr("triton.JITFunction.runs_on_cpu", False, raising=False)
+    with mock.patch("triton.JITFunction.runs_on_cpu", False, create=True):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -20,11 +20,11 @@ from lecture_code.kernels.parts.activation_backward import (
     activation_backward_formula,
     activation_backward_outputs,
 )
-from lecture_code.kernels.parts.activations import ACTIVATIONS
 from lecture_code.kernels.parts.dispatch import needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.partial_sums import add_partials
 from lecture_code.kernels.support import as_rows, cdiv
 
+ACTIVATIONS = ("relu", "sigmoid", "gelu", None)  # In the order of the kernels' `enum Activation`.
 THREADS = 256
 STRIP_ROWS = 16  # How many rows a thread of the backward kernel adds up.
 
@@ -106,6 +106,11 @@ def bias_act(
     activation: str | None = "relu",
 ) -> Tensor:
     """`act(x + scale * other + bias)`, where `act` is "relu", "sigmoid", "gelu" (the tanh form) or None."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(
+            f"activation must be one of {ACTIVATIONS} in CUDA C++, got {activation!r}. "
+            "`lecture_code.kernels.bias_act` also takes 'silu' and 'gelu_exact'"
+        )
     arguments = check_arguments(x, bias, other, scale, activation)
     if needs_grad(x, bias, other):
         return record(BiasAct, *arguments, "CUDA")

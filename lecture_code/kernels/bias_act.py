@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.activation_backward import activation_backward
-from lecture_code.kernels.parts.activations import activate, check_activation
+from lecture_code.kernels.parts.activations import NEEDS_INPUT, activate, check_activation
 from lecture_code.kernels.parts.dispatch import FusedFunction, is_traced, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.tiling.rows import pointwise_tile
 from lecture_code.kernels.support import (
@@ -45,6 +45,10 @@ def bias_act_reference(
         return torch.relu(z)
     if activation == "sigmoid":
         return torch.sigmoid(z)
+    if activation == "silu":
+        return F.silu(z)
+    if activation == "gelu_exact":
+        return F.gelu(z)
     return F.gelu(z, approximate="tanh") if activation == "gelu" else z
 
 
@@ -144,7 +148,7 @@ class BiasAct(FusedFunction):
         ctx.scale, ctx.activation, ctx.launchers = scale, activation, launchers
         ctx.bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[1] else None
         ctx.other_shape = None if other is None else other.shape
-        if activation == "gelu":
+        if activation in NEEDS_INPUT:
             ctx.save_for_backward(x, bias, other)
         elif activation is not None:
             ctx.save_for_backward(out)
@@ -154,14 +158,14 @@ class BiasAct(FusedFunction):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         (forward, backward), activation = ctx.launchers, ctx.activation
         saved = bias = None
-        if activation == "gelu":  # Its output does not give its slope. So z is recomputed, rather than kept.
+        if needs_input := activation in NEEDS_INPUT:  # z is recomputed, rather than kept.
             saved, bias, other = ctx.saved_tensors
             if other is not None:
                 saved, bias = forward(saved, bias, other, ctx.scale, None), None
         elif activation is not None:
             (saved,) = ctx.saved_tensors
         grad_z, grad_bias = backward(
-            grad_out, grad_out.dtype, ctx.bias_dtype, activation, saved, activation != "gelu", bias, None, 0.0
+            grad_out, grad_out.dtype, ctx.bias_dtype, activation, saved, not needs_input, bias, None, 0.0
         )
         needs_x, needs_bias, needs_other = ctx.needs_input_grad[:3]
         return (
@@ -196,7 +200,10 @@ def bias_act(
     scale: float = 1.0,
     activation: str | None = "relu",
 ) -> Tensor:
-    """`act(x + scale * other + bias)`, where `act` is "relu", "sigmoid", "gelu" (the tanh form) or None."""
+    """`act(x + scale * other + bias)`.
+
+    `act` is "relu", "sigmoid", "silu", "gelu" (the tanh form), "gelu_exact" (with the erf) or None.
+    """
     arguments = check_arguments(x, bias, other, scale, activation)
     if needs_grad(x, bias, other):
         return record(BiasAct, *arguments, "Triton")
@@ -220,5 +227,5 @@ def bias_act_(
     if not (traced or needs_grad(x, bias, other)):
         _forward_in_place(*arguments)
         return x
-    source = x.clone() if activation == "gelu" else x  # GELU's backward needs the x that we are to overwrite.
+    source = x.clone() if activation in NEEDS_INPUT else x  # The backward pass needs x as it is now.
     return x.copy_(bias_act(source, bias, other=other, scale=scale, activation=activation))

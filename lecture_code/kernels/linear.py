@@ -228,7 +228,10 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None,
     *, activation: str | None = None, dropout_p: float = 0.0, residual: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`dropout(act(x Wᵀ + bias)) + residual`, where `act` is "relu", "sigmoid", "gelu" (the tanh form) or None."""
+    """`dropout(act(x Wᵀ + bias)) + residual`.
+
+    `act` is "relu", "sigmoid", "silu", "gelu" (the tanh form), "gelu_exact" (with the erf) or None.
+    """
     check_layer(x, weight, bias)
     shape = (*x.shape[:-1], weight.shape[0])
     if residual is not None:

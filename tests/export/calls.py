@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-ACTIVATIONS = "relu", "sigmoid", "gelu", None
+ACTIVATIONS = "relu", "sigmoid", "silu", "gelu", "gelu_exact", None
 REDUCTIONS = "mean", "sum", "none"
 
 

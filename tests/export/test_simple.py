@@ -270,7 +270,7 @@ def test_nan_and_infinity_pass_through_as_in_eager(name, special, short, device)
     first = next(iter(arguments.values()))
     first[(0,) * first.ndim] = special
     reference = getattr(kernels, f"{name}_reference")
-    if arguments.get("activation") == "gelu":  # There eager's own answer to -inf depends on the device.
+    if "gelu" in str(arguments.get("activation")):  # There eager's answer to infinity depends on the device.
         arguments["activation"] = "relu"
     torch.testing.assert_close(
         short(name)(**arguments), reference(**arguments), equal_nan=True, atol=1e-4, rtol=1e-4

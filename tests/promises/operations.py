@@ -242,7 +242,10 @@ def outer_linear(label, outputs, shapes, bias=True, **details):
 
 OPERATIONS = [
     *bias_act_family("bias_act", kernels.bias_act),
+    bias_act("bias_act", kernels.bias_act, "silu", variant=True),
+    bias_act("bias_act", kernels.bias_act, "gelu_exact", operands=("bias",), variant=True),
     bias_act("bias_act_", kernels.bias_act_, "gelu", in_place=True),
+    bias_act("bias_act_", kernels.bias_act_, "silu", operands=("bias",), in_place=True, variant=True),
     bias_act("bias_act_", kernels.bias_act_, "relu", in_place=True, variant=True),
     mul_add_sigmoid("mul_add_sigmoid", lambda s: s, lambda s: s[-1:]),
     mul_add_sigmoid("mul_add_sigmoid-column", lambda s: (*s[:-1], 1), lambda s: s, variant=True),
@@ -260,12 +263,16 @@ OPERATIONS = [
     linear("linear-relu", "relu", outputs=40, shapes=[(1100, 20)], variant=True),
     linear("linear-relu-residual", "relu", outputs=70, residual=True, shapes=[(45, 70)], variant=True),
     linear("linear-sigmoid", "sigmoid", outputs=1, shapes=[(45, 70)], variant=True),
+    linear("linear-silu", "silu", outputs=70, residual=True, shapes=[(45, 70), (9, 2100)], variant=True),
+    linear("linear-gelu_exact", "gelu_exact", outputs=70, shapes=[(45, 70), (9, 2100)], variant=True),
     linear("linear-plain", None, outputs=70, bias=False, shapes=[(45, 600)], variant=True),
     linear("linear-split-k", "gelu", outputs=19, residual=True, shapes=[(9, 2100), (9, 2048)], variant=True),
     linear("linear-packed", "sigmoid", outputs=131, shapes=[(130, 263)], variant=True),
     # Rows of a multiple of 16 bytes, for Hopper's kernels.
     linear("linear-tma", "gelu", outputs=232, residual=True, shapes=[(650, 72), (270, 136)], variant=True),
     linear("linear-tma-relu", "relu", outputs=232, shapes=[(650, 72)], variant=True),
+    linear("linear-tma-silu", "silu", outputs=232, shapes=[(650, 72)], variant=True),
+    linear("linear-tma-gelu_exact", "gelu_exact", outputs=232, shapes=[(650, 72)], variant=True),
     lora_linear("lora_linear-tma", rank=70, outputs=136, shapes=[(390, 200), (130, 136)], variant=True),
     lora_linear("lora_linear", rank=5, outputs=300),
     lora_linear("lora_linear-rank-1", rank=1, outputs=20, shapes=[(1100, 20), (20, 1100)], variant=True),

@@ -1,6 +1,7 @@
 """A higher or a forward derivative is right, or it raises."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -151,7 +152,10 @@ def check_derivatives(mode, op, tensors, call=None, may_refuse=False):
         raise
     if "layer_norm" in op.name:
         op = dataclasses.replace(op, reference=written_out_layer_norm)
-    for got, exact in zip(actual, derivatives(mode, op.eager, in_float64(tensors)), strict=True):
+    # The backward pass of `F.silu` has no forward derivative.
+    with mock.patch("torch.nn.functional.silu", lambda z: z * z.sigmoid()):
+        expected = derivatives(mode, op.eager, in_float64(tensors))
+    for got, exact in zip(actual, expected, strict=True):
         torch.testing.assert_close(got.double(), exact, rtol=0, atol=1e-4 * (1 + exact.abs().max().item()))
 
 
@@ -159,7 +163,7 @@ every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.__name
 # One entry for each kind of backward pass: the other variants differ in their tiles alone.
 KINDS = [
     *(op for op in OPERATIONS if not op.variant or "bias_act" in op.id or op.id == "mul_add_sigmoid-column"),
-    *(linear(f"linear-{name}", name, outputs=5) for name in ("relu", "sigmoid", None)),
+    *(linear(f"linear-{name}", name, outputs=5) for name in ("relu", "sigmoid", "silu", "gelu_exact", None)),
 ]
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lecture_code.kernels.parts.activations import gelu_slope
+from lecture_code.kernels.parts.activations import gelu_exact_slope, gelu_slope, silu_slope
 from lecture_code.kernels.parts.alignment import aligned_like_rows
 from lecture_code.kernels.parts.dispatch import opaque
 from lecture_code.kernels.parts.dropout import as_dropout, dropout_formula, dropout_gain, is_kept
@@ -39,11 +39,21 @@ def activation_backward_kernel(
                 grad = tl.where(z <= 0, 0.0, grad)
             elif ACTIVATION == "sigmoid":
                 grad *= z * (1 - z) if FROM_OUTPUT else tl.sigmoid(z) * tl.sigmoid(-z)
+            elif ACTIVATION == "silu":
+                grad *= silu_slope(z)
+            elif ACTIVATION == "gelu_exact":
+                grad *= gelu_exact_slope(z)
             else:
                 grad *= gelu_slope(z)
         tl.store(grad_z_ptr + row * cols + col, grad, (row < rows) & (col < cols))
         acc += grad  # The bias was added to every row, so its gradient is a sum over rows.
     store_column_sums(partials_ptr, acc, col, cols)
+
+
+def silu_slope_formula(z: Tensor) -> Tensor:
+    """In float32. PyTorch cannot differentiate its own `silu_backward`."""
+    gate = z.float().sigmoid()
+    return gate * (1 + z * (1 - gate))
 
 
 def activation_backward_formula(
@@ -60,6 +70,10 @@ def activation_backward_formula(
             grad = torch.ops.aten.sigmoid_backward(grad, saved if from_output else saved.sigmoid())
         elif activation == "gelu":
             grad = torch.ops.aten.gelu_backward(grad, saved, approximate="tanh")
+        elif activation == "gelu_exact":
+            grad = torch.ops.aten.gelu_backward(grad, saved)
+        elif activation == "silu":
+            grad = grad * silu_slope_formula(saved)
     return grad.to(dtype), flatten_rows(grad).sum(0, dtype=torch.float32).to(bias_dtype)
 
 

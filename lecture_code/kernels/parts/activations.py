@@ -1,9 +1,10 @@
-"""The activations that a kernel can end with. GELU is the tanh form."""
+"""The activations that a kernel can end with. "gelu" is the tanh form, and "gelu_exact" has the erf."""
 
 import triton
 import triton.language as tl
 
-ACTIVATIONS = ("relu", "sigmoid", "gelu", None)
+ACTIVATIONS = ("relu", "sigmoid", "silu", "gelu", "gelu_exact", None)
+NEEDS_INPUT = ("silu", "gelu", "gelu_exact")  # Their output does not give their slope.
 
 
 def check_activation(activation: str | None) -> None:
@@ -29,6 +30,22 @@ def gelu_slope(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def normal_cdf(z: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(0.7071067811865476 * z)
+
+
+@triton.jit
+def gelu_exact_slope(z: tl.tensor) -> tl.tensor:
+    return normal_cdf(z) + z * 0.3989422804014327 * tl.exp(-0.5 * z * z)  # The factor is 1/√(2π).
+
+
+@triton.jit
+def silu_slope(z: tl.tensor) -> tl.tensor:
+    gate = tl.sigmoid(z)
+    return gate * (1 + z * (1 - gate))
+
+
+@triton.jit
 def activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         z = tl.where(z < 0, 0.0, z)  # tl.maximum would turn a NaN into 0, and hide a run that has diverged.
@@ -36,4 +53,8 @@ def activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         z = tl.sigmoid(z)
     elif ACTIVATION == "gelu":
         z = z * gelu_gate(z)
+    elif ACTIVATION == "gelu_exact":
+        z = z * normal_cdf(z)
+    elif ACTIVATION == "silu":
+        z = z * tl.sigmoid(z)
     return z

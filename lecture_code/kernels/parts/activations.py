@@ -14,6 +14,7 @@ def check_activation(activation: str | None) -> None:
 
 @triton.jit
 def relu(z: tl.tensor) -> tl.tensor:
+    """By default `tl.maximum` turns a NaN into 0, which would hide a run that has diverged."""
     return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -48,7 +49,7 @@ def silu_slope(z: tl.tensor) -> tl.tensor:
 @triton.jit
 def activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
-        z = tl.where(z < 0, 0.0, z)  # tl.maximum would turn a NaN into 0, and hide a run that has diverged.
+        z = relu(z)
     elif ACTIVATION == "sigmoid":
         z = tl.sigmoid(z)
     elif ACTIVATION == "gelu":

@@ -82,8 +82,9 @@ def find_block(
     group, turn = tl.program_id(0) // (together * blocks), tl.program_id(0) % (together * blocks)
     heads_left = tl.num_programs(0) // blocks - group * together
     members = tl.minimum(heads_left, together)  # The last group may be smaller.
-    head, block = group * together + turn % members, turn // members
-    return head.to(tl.int64), (head // heads, head % heads, 0), blocks - 1 - block if LAST_FIRST else block
+    # Divided in 32 bits, the head's address would take registers in every thread, and the loop would spill.
+    head, block = (group * together + turn % members).to(tl.int64), turn // members
+    return head, (head // heads, head % heads, 0), blocks - 1 - block if LAST_FIRST else block
 
 
 @triton.constexpr_function

@@ -15,19 +15,22 @@ from lecture_code.kernels.support import next_power_of_2
 
 
 @triton.jit
+def corner_of(place: tl.tuple, first: tl.tensor) -> tl.tuple:
+    return place[0].to(tl.int32), place[1].to(tl.int32), first, 0
+
+
+@triton.jit
 def load_described(
     X: tl.tensor_descriptor, place: tl.tuple, first: tl.tensor, _length: tl.tensor,
     ROWS: tl.constexpr, _HEAD_DIM: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """As `load_rows`, but always in one piece. The descriptor knows where a head ends."""
-    return (X.load([place[0], place[1], first, 0]).reshape(ROWS, X.block_shape[3]),)
+    return (X.load(corner_of(place, first)).reshape(ROWS, X.block_shape[3]),)
 
 
 @triton.jit
 def store_described(X: tl.tensor_descriptor, place: tl.tuple, first: tl.tensor, tile: tl.tuple) -> None:
-    X.store(
-        [place[0], place[1], first, 0], tile[0].to(X.dtype).reshape(1, 1, X.block_shape[2], X.block_shape[3])
-    )
+    X.store(corner_of(place, first), tile[0].to(X.dtype).reshape(1, 1, X.block_shape[2], X.block_shape[3]))
 
 
 @triton.jit(do_not_specialize=["heads", "together", "queries", "keys"])

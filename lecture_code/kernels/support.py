@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.interpreter import interpret
-from lecture_code.kernels.parts.plans import STREAM, is_recording, note_launch
+from lecture_code.kernels.parts.plans import STREAM, innermost_call, is_recording, note_launch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -144,4 +144,4 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         if is_recording():  # What Triton's own launch comes down to, less its profiler's three hooks.
             head = programs, 1, 1, STREAM, compiled.function, compiled.packed_metadata, None, None, None
             named = (constants[name] for name in kernel.arg_names[len(args) :])
-            note_launch(compiled.run, *head, *args, *named)
+            note_launch(*innermost_call(compiled, *head, *args, *named))

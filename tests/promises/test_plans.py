@@ -8,11 +8,15 @@ import ctypes
 import gc
 import threading
 import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from triton.backends.nvidia.driver import CudaLauncher
 
 from lecture_code import kernels
 from lecture_code.kernels import support
@@ -219,6 +223,32 @@ def test_in_a_new_thread(device, replays):
     thread.join()
     assert replays[0] == 1
     torch.testing.assert_close(found[1], kernels.layer_norm_reference(*inputs))
+
+
+def test_a_plan_keeps_no_list_of_the_callers(device, replays):
+    padded, x, widths = dispatch.planned(torch.nn.functional.pad), torch.ones(2, device=device), [0, 1]
+    padded(x, widths)
+    widths[1] = 5
+    assert len(padded(x, [0, 1])) == 3 and replays[0] == 1
+
+
+def test_a_plan_skips_tritons_launcher_only_where_that_passes_its_arguments_on(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", mock.Mock())
+    metadata = SimpleNamespace(global_scratch_size=0, profile_scratch_size=0)
+    launcher = CudaLauncher.__new__(CudaLauncher)
+    vars(launcher).update(
+        vars(metadata), launch=mock.Mock(), global_scratch_align=1, profile_scratch_align=1, gsan_enabled=False,
+        launch_cooperative_grid=False, launch_pdl=False, arg_annotations=[], kernel_signature=b"",
+    )  # fmt: skip
+    compiled = SimpleNamespace(run=launcher, metadata=metadata)
+    args = 4, 1, 1, plans.STREAM, "function", "metadata", None, None, None, 7, (8, 9)
+
+    run, *inner = plans.innermost_call(compiled, *args)
+    assert run is launcher.launch and not run.called
+    launcher(*args)
+    run.assert_called_once_with(*inner)
+    metadata.global_scratch_size = 128  # Each launch then needs memory of its own.
+    assert plans.innermost_call(compiled, *args) == (launcher, *args)
 
 
 def specialisation(value):

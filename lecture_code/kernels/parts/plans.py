@@ -33,7 +33,7 @@ _QUESTIONS = {
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "new_empty_strided"}
 _OPERATORS = {
     "contiguous", "clone", "to", "float", "int", "reshape", "flatten", "pad", "new_zeros", "zeros_like", "zero_",
-    "copy_", "randint", "sum", "sort", "searchsorted", "mm", "matmul",
+    "copy_", "randint", "sum", "sort", "searchsorted", "mm", "addmm_", "matmul",
 }  # fmt: skip
 _LITERALS = frozenset({type(None), bool, int})
 
@@ -54,6 +54,17 @@ def is_recording() -> bool:
 def note_launch(run: Callable[..., Any], *args: Any) -> None:
     """Say how to repeat the launch that was just made: `run(*args)`, with an address in place of each tensor."""
     _recording.recorder.add_launch(run, args)
+
+
+def innermost_call(compiled: Any, *args: Any) -> tuple[Any, ...]:
+    """The function and the arguments that `compiled.run(*args)` ends with, unless it has more to do than pass them on."""
+    extras = "global_scratch_size", "profile_scratch_size", "instrumentation_mode"
+    if any(getattr(compiled.metadata, name, None) for name in extras):
+        return compiled.run, *args
+    launcher, call = copy.copy(compiled.run), [compiled.run.launch]
+    launcher.launch = lambda *inner: call.extend(inner)
+    launcher(*args)
+    return tuple(call)
 
 
 def record_plan(function: Callable[[], Any], inputs: Sequence[Any]) -> tuple[Any, Callable[..., Any] | None]:
@@ -143,9 +154,8 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def add_launch(self, run: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._add_step(
-            f"{self._constant(run)}{self._write(tuple(args), addresses=True)}", [], has_effect=True
-        )
+        given = ", ".join(self._write(arg, addresses=True) for arg in args)
+        self._add_step(f"{self._constant(run)}({given})", [], has_effect=True)
 
     def replay(self, result: Any) -> Callable[..., Any]:
         """It leaves out what nothing uses, such as a view that only a kernel sees, and frees a temporary early."""
@@ -194,6 +204,10 @@ class _Recorder(TorchFunctionMode):
             if (needed := owner if addresses else name) not in self.names:
                 self.used.add(needed)
             return f"{owner}.data_ptr() + {offset}".removesuffix(" + 0") if addresses else name
+        if isinstance(value, tuple | list) and not _varies(value):
+            return self._constant(
+                value[:] if isinstance(value, list) else value
+            )  # The list may be the caller's.
         if isinstance(value, tuple | list):
             items = "".join(f"{self._write(item, addresses)}, " for item in value)
             return f"[{items}]" if isinstance(value, list) else f"({items})"
@@ -206,6 +220,13 @@ class _Recorder(TorchFunctionMode):
             if type(value) in _LITERALS
             else self._constant(value)
         )
+
+
+def _varies(value: Any) -> bool:
+    """Whether it holds anything that may differ from one replay to the next."""
+    if isinstance(value, tuple | list):
+        return any(map(_varies, value))
+    return isinstance(value, Tensor) or value is STREAM or hasattr(value, "block_shape")
 
 
 def _first_byte(tensor: Tensor) -> int:

@@ -1,7 +1,8 @@
 """out = dropout(softmax(Q Kᵀ / √head_dim)) V, for each head
 
-Q is [batch, heads, queries, head_dim], and K and V are [batch, heads, keys, head_dim]. The causal mask aligns the last
-query with the last key, so the queries may be the newest tokens of a longer cache.
+Q is [batch, heads, queries, head_dim], and K and V are [batch, heads, keys, head_dim]. In grouped-query attention (GQA)
+they have fewer heads, each of which serves several of Q's. The causal mask aligns the last query with the last key, so
+the queries may be the newest tokens of a longer cache.
 
 Eager PyTorch writes the [queries, keys] scores, and reads and writes them again to scale, to mask and to normalise
 them, before it reads them for the second matmul. This is flash attention: a program keeps a block of queries, streams
@@ -9,9 +10,11 @@ the keys and values past it, and normalises as it goes, so no score ever reaches
 the scores again, from one saved number a query: the log-sum-exp (LSE) of its scores.
 
 The rest is in `parts/`: `attention_steps.py` has the arithmetic of a tile, `attention_tiles.py` its addresses, and
-`attention_backward.py` the gradients. `split_attention.py` is for few queries, and `tma_attention.py` for Hopper cards.
+`attention_backward.py` the gradients. `split_attention.py` is for few queries, `tma_attention.py` for Hopper cards,
+and `masked_attention.py` for padding and sliding windows.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.attention_backward import (
+    Saved,
     as_saved,
     attention_keys_kernel,
     attention_queries_kernel,
@@ -46,6 +50,7 @@ from lecture_code.kernels.parts.attention_tiles import (
 )
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import check_dropout, draw_seed
+from lecture_code.kernels.parts.masked_attention import masked_attention_kernel, masked_backward_
 from lecture_code.kernels.parts.split_attention import (
     few_queries_backward_kernel,
     split_forward_,
@@ -59,21 +64,36 @@ from lecture_code.kernels.parts.tma_attention import (
     tma_keys_,
     tma_queries_,
 )
-from lecture_code.kernels.support import check_shape, check_tensors
+from lecture_code.kernels.support import check_number, check_shape, check_tensors
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**30
 
 
 def attention_reference(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0,
+    scale: float | None = None, key_mask: Tensor | None = None, window: int | None = None,
+) -> Tensor:  # fmt: skip
     (queries, head_dim), keys = q.shape[-2:], k.shape[-2]
-    scores = q @ k.mT / max(head_dim, 1) ** 0.5
+    if q.shape[:-2] != k.shape[:-2]:
+        k, v = (x.repeat_interleave(q.shape[-3] // k.shape[-3], dim=-3) for x in (k, v))
+    scores = q @ k.mT / max(head_dim, 1) ** 0.5 if scale is None else q @ k.mT * scale
+    hidden = None
     if causal:
-        future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
-        scores = scores.masked_fill(future, -torch.inf)
-    return F.dropout(scores.softmax(-1), dropout_p) @ v
+        pairs = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+        hidden = pairs.triu(keys - queries + 1)
+        hidden = hidden if window is None else hidden | pairs.tril(keys - queries - window)
+    if key_mask is None:
+        return (
+            F.dropout(
+                (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1), dropout_p
+            )
+            @ v
+        )
+    padding = key_mask[..., None, None, :] == 0 if q.ndim > 2 else key_mask == 0
+    hidden = padding if hidden is None else hidden | padding
+    blind = hidden.all(-1, keepdim=True)  # The softmax of nothing would be NaN.
+    return F.dropout(scores.masked_fill(hidden & ~blind, -torch.inf).softmax(-1) * ~blind, dropout_p) @ v
 
 
 # ---- Kernel ----
@@ -86,7 +106,7 @@ def attention_kernel(
     scale: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One block of one head's queries. `scale` is log₂e / √head_dim, and `gain` makes up for what dropout drops."""
+    """One block of one head's queries. `scale` includes log₂e, and `gain` makes up for what dropout drops."""
     head, place, block = find_block(heads, tl.cdiv(queries, BLOCK_M), together, LAST_FIRST=True)
     first = block * BLOCK_M
     query = first + tl.arange(0, BLOCK_M)
@@ -118,13 +138,24 @@ def attention_outputs(q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor]:
 
 @opaque(lambda q, *rest: attention_outputs(q, rest[-1]))
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, dropout_p: float, causal: bool, with_lse: bool
-) -> tuple[Tensor, Tensor]:
-    problem, outputs = Problem(q, k, v, seed, dropout_p, causal), attention_outputs(q, with_lse)
+    q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, key_mask: Tensor | None,
+    dropout_p: float, causal: bool, scale: float | None, window: int | None, with_lse: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    problem = Problem(q, k, v, seed, dropout_p, causal, scale, key_mask, window)
+    outputs = attention_outputs(q, with_lse)
     out, lse = outputs[0], outputs[1] if with_lse else None
-    tiling = attention_tiling("forward", q, k, tma=can_describe_heads(out, q, k, v), dropout=seed is not None)
+    tiling = attention_tiling(
+        "forward",
+        q,
+        k,
+        tma=can_describe_heads(out, q, k, v),
+        dropout=seed is not None,
+        masked=problem.is_masked,
+    )
     if tiling.splits > 1:
         split_forward_(out, lse, tiling, problem)
+    elif problem.is_masked:
+        launch_attention(masked_attention_kernel, tiling, problem, out, lse, q, k, v, *problem.masks)
     elif tiling.tma:
         tma_forward_(out, lse, tiling, problem)
     else:
@@ -138,18 +169,31 @@ def _backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor,
 
 @opaque(_backward_outputs)
 def _backward(
-    q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor, grad_out: Tensor,
-    dropout_p: float, causal: bool,
+    q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, key_mask: Tensor | None, out: Tensor, lse: Tensor,
+    grad_out: Tensor, dropout_p: float, causal: bool, scale: float | None, window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    problem, saved = Problem(q, k, v, seed, dropout_p, causal), as_saved(out, lse, grad_out)
-    grads = grad_q, grad_k, grad_v = _backward_outputs(q, k, v)
-    tma = can_describe_heads(q, k, v, out, saved.grad_out, *grads)
-    if has_few_queries(q):
-        tiling = attention_tiling("few", q, k)
-        others = grad_k, grad_v, out, saved.grad_out, saved.lse, q, k, v
-        sum_splits_(grad_q, few_queries_backward_kernel, tiling, problem, *others)
+    problem = Problem(q, k, v, seed, dropout_p, causal, scale, key_mask, window)
+    grads, saved = _backward_outputs(q, k, v), as_saved(out, lse, grad_out)
+    find_gradients_ = masked_backward_ if problem.is_masked else _gradients_
+    if problem.group == 1:
+        find_gradients_(*grads, saved, problem)
         return grads
+    # Each head of a group has programs of its own, which fills the card. Their gradients are added afterwards.
+    for_k, for_v = (empty_heads(k[:, :1].expand(-1, q.shape[1], -1, -1)) for _ in range(2))
+    find_gradients_(grads[0], for_k, for_v, saved, problem)
+    for grad, by_head in (grads[1], for_k), (grads[2], for_v):
+        torch.sum(by_head.unflatten(1, (k.shape[1], problem.group)), dim=2, out=grad)
+    return grads
 
+
+def _gradients_(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, saved: Saved, problem: Problem) -> None:
+    q, k, v = problem[:3]
+    if has_few_queries(q):
+        others = grad_k, grad_v, saved.out, saved.grad_out, saved.lse, q, k, v
+        sum_splits_(grad_q, few_queries_backward_kernel, attention_tiling("few", q, k), problem, *others)
+        return
+
+    tma = can_describe_heads(q, k, v, saved.out, saved.grad_out, grad_q, grad_k, grad_v)
     tiling = attention_tiling("queries", q, k, tma=tma)
     if tiling.splits > 1:
         sum_splits_(grad_q, split_queries_kernel, tiling, problem, *saved, q, k, v)
@@ -163,7 +207,6 @@ def _backward(
         tma_keys_(grad_k, grad_v, saved, tiling, problem)
     else:
         launch_attention(attention_keys_kernel, tiling, problem, grad_k, grad_v, *saved[1:], q, k, v)
-    return grads
 
 
 # ---- Autograd ----
@@ -172,19 +215,18 @@ def _backward(
 class FusedAttention(FusedFunction):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, dropout_p: float, causal: bool
-    ) -> Tensor:
-        out, lse = _forward(q, k, v, seed, dropout_p, causal, True)
-        ctx.save_for_backward(q, k, v, seed, out, lse)
-        ctx.dropout_p, ctx.causal = dropout_p, causal
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, key_mask: Tensor | None,
+        dropout_p: float, causal: bool, scale: float | None, window: int | None,
+    ) -> Tensor:  # fmt: skip
+        ctx.options = dropout_p, causal, scale, window
+        out, lse = _forward(q, k, v, seed, key_mask, dropout_p, causal, scale, window, True)
+        ctx.save_for_backward(q, k, v, seed, key_mask, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, seed, out, lse = ctx.saved_tensors
-        return (
-            *_backward(q, k, v, seed, out, lse, grad_out, ctx.dropout_p, ctx.causal), None, None, None,
-        )  # fmt: skip
+        arguments: tuple[Any, ...] = *ctx.saved_tensors, grad_out, *ctx.options
+        return *_backward(*arguments), *[None] * 6
 
 
 def check_attention(name: str, length: int, head_dim: int, causal: bool) -> None:
@@ -205,38 +247,79 @@ def _four_dimensions(x: Tensor) -> Tensor:
     return x.flatten(0, -4) if x.ndim > 3 else x[(None,) * (4 - x.ndim)]
 
 
-@planned
-def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0) -> Tensor:
-    """`dropout(softmax(q kᵀ / √head_dim)) v` for [batch, heads, length, head_dim], or for other leading dimensions.
-
-    With `causal`, query i sees the keys up to i + keys - queries. The result lies in memory as
-    [batch, length, heads, head_dim], so `out.transpose(1, 2).flatten(2)` copies nothing.
-    """
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_tensors(q=q, k=k, v=v)
-    shape = q.shape
     if q.ndim < 2:
-        raise ValueError(f"q must have shape [..., queries, head_dim], got {list(shape)}")
-    if k.ndim != q.ndim or k.shape[:-2] != shape[:-2] or k.shape[-1] != shape[-1]:
-        raise ValueError(f"k must have q's shape, {list(shape)}, but for its length, got {list(k.shape)}")
+        raise ValueError(f"q must have shape [..., queries, head_dim], got {list(q.shape)}")
+    if k.ndim != q.ndim or k.shape[:-3] != q.shape[:-3] or k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"k must have q's shape, {list(q.shape)}, but for its length and its heads, got {list(k.shape)}"
+        )
+    heads, shared = (q.shape[-3], k.shape[-3]) if q.ndim > 2 else (1, 1)
+    if heads != shared and (not 0 < shared < heads or heads % shared):
+        raise ValueError(f"k must have a number of heads that divides q's {heads}, got {shared}")
     check_shape("v", v, k.shape)
+
+
+def _check_mask(k: Tensor, causal: bool, key_mask: Tensor | None, window: int | None) -> None:
+    if window is not None:
+        if not isinstance(window, int) or isinstance(window, bool):
+            raise TypeError(f"window must be an integer or None, got {type(window).__name__}")
+        if window < 1 or not causal:
+            raise ValueError(
+                f"window must be at least 1, and needs causal=True; got {window} and causal={causal}"
+            )
+    if key_mask is not None:
+        if not isinstance(key_mask, Tensor) or key_mask.layout != torch.strided:
+            raise TypeError(f"key_mask must be a dense tensor or None, got {type(key_mask).__name__}")
+        if (
+            key_mask.is_floating_point() or key_mask.is_complex()
+        ):  # In an additive mask, 0 means the opposite.
+            raise TypeError(f"key_mask must hold booleans or integers, 0 at padding, got {key_mask.dtype}")
+        if key_mask.device != k.device:
+            raise ValueError(f"key_mask must be on {k.device} like k, got {key_mask.device}")
+        check_shape("key_mask", key_mask, (*k.shape[:-3], k.shape[-2]))
+
+
+@planned
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0,
+    scale: float | None = None, key_mask: Tensor | None = None, window: int | None = None,
+) -> Tensor:  # fmt: skip
+    """`dropout(softmax(scale * q kᵀ)) v` for [batch, heads, length, head_dim], or for other leading dimensions.
+
+    `scale` is 1 / √head_dim by default, and k and v may have fewer heads than q. With `causal`, query i sees the keys
+    up to i + keys - queries, and with a `window` only so many of those, the last ones. `key_mask` is [batch, keys],
+    and 0 at padding. The result lies in memory as [batch, length, heads, head_dim], so
+    `out.transpose(1, 2).flatten(2)` copies nothing.
+    """
+    _check_heads(q, k, v)
+    shape, keys = q.shape, k.shape[-2]
     check_attention("q", shape[-2], shape[-1], causal)
-    check_attention("k", k.shape[-2], shape[-1], causal)
-    if causal and k.shape[-2] < shape[-2]:
+    check_attention("k", keys, shape[-1], causal)
+    if causal and keys < shape[-2]:
         raise ValueError(
             f"k must be at least as long as q under a causal mask, or the first queries would see no key: "
-            f"got {k.shape[-2]} keys and {shape[-2]} queries"
+            f"got {keys} keys and {shape[-2]} queries"
         )
+    _check_mask(k, causal, key_mask, window)
     dropout_p = check_dropout(dropout_p)
     q, k, v = autocast_heads(q), autocast_heads(k), autocast_heads(v)
     for name, tensor in ("k", k), ("v", v):
         if tensor.dtype != q.dtype:
             raise TypeError(f"{name} must be {q.dtype} like q, got {tensor.dtype}")
+    if scale is not None:
+        if not math.isfinite(scale := check_number("scale", scale)):
+            raise ValueError(f"scale must be finite, got {scale}")
+        if (
+            not 1e-30 < scale <= 1
+        ):  # The kernels take a row's max before they scale it, and `scale_for` stops at 2.
+            q, scale = q * scale, 1.0
 
     if len(shape) != 4:
         q, k, v = _four_dimensions(q), _four_dimensions(k), _four_dimensions(v)
-    seed = draw_seed(dropout_p, q.device)
-    if needs_grad(q, k, v):
-        out = record(FusedAttention, q, k, v, seed, dropout_p, causal)
-    else:
-        out, _ = _forward(q, k, v, seed, dropout_p, causal, False)
+        key_mask = None if key_mask is None else key_mask.reshape(len(k), keys)
+    window = window if window is not None and window < keys else None
+    arguments = q, k, v, draw_seed(dropout_p, q.device), key_mask, dropout_p, causal, scale, window
+    out = record(FusedAttention, *arguments) if needs_grad(q, k, v) else _forward(*arguments, False)[0]
     return out if len(shape) == 4 else out.view(shape)

@@ -2,7 +2,8 @@
 
 Q is [..., queries, head_dim], and K and V are [..., keys, head_dim], with a head dimension of 16, 32, 64 or 128. This
 is flash attention: a program keeps a block of queries, and streams the keys and values past it, so no score reaches
-memory. With `causal`, query i sees the keys up to i + keys - queries. There is no dropout.
+memory. With `causal`, query i sees the keys up to i + keys - queries. There is no dropout, padding, window or other
+scale, and K and V have as many heads as Q.
 """
 
 from typing import Any
@@ -87,7 +88,10 @@ class AttentionFunction(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_p: float = 0.0,
+    scale: float | None = None, key_mask: Tensor | None = None, window: int | None = None,
+) -> Tensor:  # fmt: skip
     expect_floats(q=q, k=k, v=v)
     expect_between("q's number of dimensions", q.ndim, 2)
     expect_shape("k", k, [*q.shape[:-2], "keys", q.shape[-1]])
@@ -98,6 +102,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout_
     )  # The grid's limit.
     expect_one_of("causal", causal, False, True)
     expect_one_of("dropout_p", dropout_p, 0.0)
+    for name, value in ("scale", scale), ("key_mask", key_mask), ("window", window):
+        expect_one_of(name, value, None)
     if causal:  # Or the first queries would see no key.
         expect_between("k's length under a causal mask", k.shape[-2], q.shape[-2])
     return AttentionFunction.apply(*contiguous(q, k, v), bool(causal))

@@ -2,11 +2,11 @@
 
 With P for the weights and g for the output's gradient:
 
-    grad_v = Pᵀ g      grad_scores = P * (g vᵀ - delta)      grad_q = grad_scores k / √head_dim
-                       delta = g · out, for each query       grad_k = grad_scoresᵀ q / √head_dim
+    grad_v = Pᵀ g      grad_scores = P * (g vᵀ - delta)      grad_q = scale * grad_scores k
+                       delta = g · out, for each query       grad_k = scale * grad_scoresᵀ q
 
 A query's gradient is a sum along a row of tiles, and a key's a sum down a column. Each gets a kernel, so no two
-programs add to one place. The loops are functions, which the packed, TMA and split-key kernels call too.
+programs add to one place. The loops are functions, which the variants of these kernels call too.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.attention_masks import hide, keys_to_visit
 from lecture_code.kernels.parts.attention_steps import (
     add_weighted,
     at_least_one_step,
@@ -48,9 +49,9 @@ def as_saved(out: Tensor, lse: Tensor, grad_out: Tensor) -> Saved:
 
 
 @triton.jit
-def gradient_scale(keys: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+def gradient_scale(keys: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """A lone key has a weight of 1 whatever its score, so all that the sums hold then is rounding."""
-    return tl.where(keys > 1, HEAD_DIM**-0.5, 0.0)
+    return tl.where(keys > 1, scale * 0.6931471805599453, 0.0)  # ln 2 takes the log₂e out.
 
 
 @triton.jit
@@ -67,6 +68,7 @@ def sum_along_row(
     begin: tl.tensor, end: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     scale: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
+    key_mask_ptr: tl.tensor = None, window: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
     """What the keys from `begin` to `end` give to the gradient of a block of queries. It stores their deltas.
 
@@ -81,16 +83,23 @@ def sum_along_row(
     tl.store(delta_ptr + first_row + query, delta, (query < queries) & (begin == 0))
 
     visible, most = visible_keys(first, queries, keys, CAUSAL, BLOCK_M)
+    own, end = first + keys - queries, tl.minimum(end, most)
+    if key_mask_ptr is not None or window is not None:
+        begin, end, clear = keys_to_visit(
+            key_mask_ptr, window, place[0], own, begin, end, keys, BLOCK_M, BLOCK_N
+        )
     grad_q = zeros_like_rows(q)
-    for start in range(begin, at_least_one_step(begin, tl.minimum(end, most)), BLOCK_N):
+    for start in range(begin, at_least_one_step(begin, end), BLOCK_N):
         k = load(K, place, start, keys, BLOCK_N, HEAD_DIM)
         v = load(V, place, start, keys, BLOCK_N, HEAD_DIM)
         scores, grad_weights = row_dots(q, k, FLOAT64), row_dots(grad_out, v, FLOAT64)
         weights = masked(weights_from(scores, lse[:, None], scale), visible, start, 0.0)
+        if key_mask_ptr is not None or window is not None:
+            weights = hide(weights, key_mask_ptr, window, place[0], own, clear, start, keys, 0.0)
         if dropout is not None:
             grad_weights = gain * dropped(grad_weights, dropout, first_row + query, start)
         grad_q = add_weighted(grad_q, weights * (grad_weights - delta[:, None]), k, FLOAT64)
-    return times(grad_q, gradient_scale(keys, HEAD_DIM))
+    return times(grad_q, gradient_scale(keys, scale))
 
 
 @triton.jit
@@ -98,6 +107,7 @@ def sum_down_column(
     load: tl.constexpr, tensors: tl.tuple, place: tl.tuple, first_row: tl.tensor, first: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
+    window: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
     """The gradients of a block of keys and of their values. Its tiles of scores are transposed: a key a row."""
     delta_ptr, GradOut, lse_ptr, Q, K, V = tensors
@@ -106,9 +116,10 @@ def sum_down_column(
     v = load(V, place, first, keys, BLOCK_N, HEAD_DIM)
     cached = keys - queries  # Under a causal mask, the first query to see a key is number key - cached.
     begin = tl.maximum(first - cached, 0) // BLOCK_M * BLOCK_M if CAUSAL else 0
+    end = queries if window is None else tl.minimum(first - cached + BLOCK_N - 1 + window, queries)
 
     grad_k, grad_v = zeros_like_rows(k), zeros_like_rows(v)
-    for start in range(begin, at_least_one_step(begin, queries), BLOCK_M):
+    for start in range(begin, at_least_one_step(begin, end), BLOCK_M):
         query = start + tl.arange(0, BLOCK_M)
         q = load(Q, place, start, queries, BLOCK_M, HEAD_DIM)
         grad_out = load(GradOut, place, start, queries, BLOCK_M, HEAD_DIM)
@@ -118,6 +129,8 @@ def sum_down_column(
         weights = weights_from(scores, lse[None, :], scale)
         if CAUSAL and start < first + BLOCK_N - 1 - cached:
             weights = tl.where(tl.arange(0, BLOCK_M)[None, :] >= key - cached - start, weights, 0.0)
+        if window is not None and start + BLOCK_M > first - cached + window:
+            weights = tl.where(tl.arange(0, BLOCK_M)[None, :] < key - cached - start + window, weights, 0.0)
         used = weights
         if dropout is not None:
             kept = is_kept(dropout, first_row + query[None, :], key)
@@ -125,7 +138,7 @@ def sum_down_column(
         grad_scores = weights * (grad_weights - delta[None, :])
         grad_v = add_weighted(grad_v, used, grad_out, FLOAT64)
         grad_k = add_weighted(grad_k, grad_scores, q, FLOAT64)
-    return times(grad_k, gradient_scale(keys, HEAD_DIM)), times(grad_v, gain)
+    return times(grad_k, gradient_scale(keys, scale)), times(grad_v, gain)
 
 
 @triton.jit(do_not_specialize=["heads", "together", "queries", "keys"])

@@ -1,11 +1,12 @@
 """What every attention kernel does to one tile of scores: the matmuls, the mask and the online softmax.
 
-A score here is q · k as the matmul leaves it. `scale` is log₂e / √head_dim, and joins it on the way into `exp2`.
+A score here is q · k as the matmul leaves it. `scale` includes log₂e, and joins it on the way into `exp2`.
 """
 
 import triton
 import triton.language as tl
 
+from lecture_code.kernels.parts.attention_masks import hide, keys_to_visit
 from lecture_code.kernels.parts.dropout import is_kept
 
 # ---- Matmuls, on tiles that come in pieces ----
@@ -130,6 +131,7 @@ def sum_over_keys(
     load: tl.constexpr, q: tl.tuple, K: tl.tuple, V: tl.tuple, place: tl.tuple, first_row: tl.tensor, first: tl.tensor,
     begin: tl.tensor, end: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor, dropout: tl.tuple,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
+    key_mask_ptr: tl.tensor = None, window: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
     """`attention_kernel`'s loop for its variants: over the keys from `begin` to `end`, with any `load`.
 
@@ -137,10 +139,17 @@ def sum_over_keys(
     """
     visible, most = visible_keys(first, queries, keys, CAUSAL, BLOCK_M)
     row = first_row + first + tl.arange(0, BLOCK_M)
+    own, end = first + keys - queries, tl.minimum(end, most)
+    if key_mask_ptr is not None or window is not None:
+        begin, end, clear = keys_to_visit(
+            key_mask_ptr, window, place[0], own, begin, end, keys, BLOCK_M, BLOCK_N
+        )
     m_i, denominator, acc = empty_sums(q)
-    for start in range(begin, at_least_one_step(begin, tl.minimum(end, most)), BLOCK_N):
+    for start in range(begin, at_least_one_step(begin, end), BLOCK_N):
         k = load(K, place, start, keys, BLOCK_N, HEAD_DIM)
         scores = masked(row_dots(q, k, FLOAT64), visible, start, -float("inf"))
+        if key_mask_ptr is not None or window is not None:
+            scores = hide(scores, key_mask_ptr, window, place[0], own, clear, start, keys, -float("inf"))
         weights, m_i, denominator, acc = online_softmax(scores, scale, m_i, denominator, acc)
         v = load(V, place, start, keys, BLOCK_N, HEAD_DIM)
         acc = add_weighted(acc, dropped(weights, dropout, row, start), v, FLOAT64)

@@ -27,21 +27,24 @@ class Heads(NamedTuple):
     head_bytes: Any
     row_bytes: Any
     col_stride: Any
+    group: Any  # How many of the queries' heads share each of these. It is compiled in.
 
 
-def as_heads(x: Tensor) -> Heads:
+def group_of(x: Tensor, heads: int) -> int:
+    return heads // x.shape[1] if heads else 1
+
+
+def as_heads(x: Tensor, heads: int) -> Heads:
     batch, head, row, col = x.stride()
-    return Heads(x, batch * x.itemsize, head * x.itemsize, row * x.itemsize, col)
+    return Heads(
+        x, batch * x.itemsize, head * x.itemsize, row * x.itemsize, col, tl.constexpr(group_of(x, heads))
+    )
 
 
 def empty_heads(like: Tensor) -> Tensor:
     """It lies in memory as [batch, rows, heads, head_dim], which is how the projections around attention want it."""
     heads, rows, head_dim = like.shape[1:]
     return like.new_empty_strided(like.shape, (rows * heads * head_dim, head_dim, heads * head_dim, 1))
-
-
-def softmax_scale(head_dim: int) -> float:
-    return math.log2(math.e) / max(head_dim, 1) ** 0.5  # The hardware has only 2ˣ, and eˣ = 2^(x log₂e).
 
 
 class Problem(NamedTuple):
@@ -51,6 +54,26 @@ class Problem(NamedTuple):
     seed: Tensor | None
     dropout_p: float
     causal: bool
+    scale: float | None = None
+    key_mask: Tensor | None = None
+    window: int | None = None
+
+    @property
+    def is_masked(self) -> bool:
+        return self.key_mask is not None or self.window is not None
+
+    @property
+    def masks(self) -> tuple[Tensor | None, int | None]:
+        return None if self.key_mask is None else self.key_mask.contiguous(), self.window
+
+    @property
+    def group(self) -> int:
+        return group_of(self.k, self.q.shape[1])
+
+    @property
+    def exp2_scale(self) -> float:
+        """The hardware has only 2ˣ, and eˣ = 2^(x log₂e)."""
+        return math.log2(math.e) * (self.scale or max(self.q.shape[3], 1) ** -0.5)
 
 
 def launch_attention(kernel: Any, tiling: AttentionTiling, problem: Problem, *own: Any) -> None:
@@ -58,13 +81,13 @@ def launch_attention(kernel: Any, tiling: AttentionTiling, problem: Problem, *ow
 
     It lists the sizes in `do_not_specialize`, or Triton would compile anew when one is 1 or a multiple of 16.
     """
-    q, k, _, seed, dropout_p, causal = problem
+    q, k, _, seed, dropout_p, causal, *_ = problem
     batch, heads, queries, head_dim = q.shape
     launch(
         kernel, batch * heads * tiling.blocks * tiling.splits if head_dim else 0,
-        *(as_heads(x) if isinstance(x, Tensor) and x.ndim == 4 else x for x in own),
+        *(as_heads(x, heads) if isinstance(x, Tensor) and x.ndim == 4 else x for x in own),
         heads, tiling.together, queries, k.shape[2],
-        softmax_scale(head_dim), as_dropout(seed, dropout_p), dropout_gain(dropout_p),
+        problem.exp2_scale, as_dropout(seed, dropout_p), dropout_gain(dropout_p),
         CAUSAL=causal, HEAD_DIM=head_dim, BLOCK_M=tiling.block_m, BLOCK_N=tiling.block_n,
         FLOAT64=tiling.float64, **tiling.options,
     )  # fmt: skip
@@ -105,7 +128,7 @@ def piece_pointers(
 ) -> tl.tensor:  # fmt: skip
     BYTES: tl.constexpr = X.ptr.dtype.element_ty.primitive_bitwidth // 8
     batch, head, top = place[0].to(tl.int64), place[1].to(tl.int64), tl.cast(place[2] + first, tl.int64)
-    corner = X.ptr + batch * (X.batch_bytes // BYTES) + head * (X.head_bytes // BYTES)
+    corner = X.ptr + batch * (X.batch_bytes // BYTES) + head // X.group * (X.head_bytes // BYTES)
     corner += top * (X.row_bytes // BYTES)
     row, col = tl.arange(0, ROWS)[:, None], tl.arange(LEFT, LEFT + WIDTH)[None, :]
     offsets = row.to(tl.int64) * (X.row_bytes // BYTES) + col.to(tl.int64) * X.col_stride

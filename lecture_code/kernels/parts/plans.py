@@ -57,7 +57,7 @@ def note_launch(run: Callable[..., Any], *args: Any) -> None:
 
 
 def innermost_call(compiled: Any, *args: Any) -> tuple[Any, ...]:
-    """The function and the arguments that `compiled.run(*args)` ends with, unless it has more to do than pass them on."""
+    """The function and the arguments that `compiled.run(*args)` ends with, if all it does is pass them on."""
     extras = "global_scratch_size", "profile_scratch_size", "instrumentation_mode"
     if any(getattr(compiled.metadata, name, None) for name in extras):
         return compiled.run, *args

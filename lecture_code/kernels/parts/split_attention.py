@@ -29,7 +29,6 @@ from lecture_code.kernels.parts.attention_tiles import (
     find_block,
     launch_attention,
     load_rows,
-    softmax_scale,
     store_rows,
 )
 from lecture_code.kernels.parts.partial_sums import add_partials
@@ -58,7 +57,8 @@ def find_split(
 
 @triton.jit(do_not_specialize=["splits", "heads", "together", "queries", "keys"])
 def split_attention_kernel(
-    Partials: tl.tuple, lse_ptr: tl.tensor, Q: tl.tuple, K: tl.tuple, V: tl.tuple, splits: tl.tensor,
+    Partials: tl.tuple, lse_ptr: tl.tensor, Q: tl.tuple, K: tl.tuple, V: tl.tuple,
+    key_mask_ptr: tl.tensor, window: tl.tensor, splits: tl.tensor,
     heads: tl.tensor, together: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     scale: tl.tensor, dropout: tl.tuple, gain: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FLOAT64: tl.constexpr,
@@ -69,7 +69,7 @@ def split_attention_kernel(
     q = load_rows(Q, place, first, queries, BLOCK_M, HEAD_DIM)
     m_i, denominator, acc = sum_over_keys(
         load_rows, q, K, V, place, head * queries, first, begin, end, queries, keys, scale, dropout,
-        CAUSAL, HEAD_DIM, BLOCK_M, BLOCK_N, FLOAT64,
+        CAUSAL, HEAD_DIM, BLOCK_M, BLOCK_N, FLOAT64, key_mask_ptr, window,
     )  # fmt: skip
     # A query that sees none of these keys gets 0, and an LSE of -inf.
     out = times(acc, tl.where(denominator == 0, 0.0, gain / denominator)[:, None])
@@ -97,7 +97,8 @@ def merge_splits_kernel(
     )
     lse = tl.load(partial_lse_ptr + partial_row, split < splits, other=-float("inf"))
     best = tl.max(lse)
-    weights = tl.exp2(((lse - best) * scale).to(tl.float32))
+    # If it sees only padding, every LSE is -inf and every partial 0.
+    weights = tl.exp2(tl.where(lse == best, 0.0, (lse - best) * scale).to(tl.float32))
     denominator = tl.sum(weights)
     head, query = row // queries, row % queries
     out_row = ((head // heads).to(tl.int64) * queries + query) * heads + head % heads
@@ -159,8 +160,8 @@ def few_queries_backward_kernel(
         grad_v = add_weighted(zeros_like_rows(v), tl.trans(used), grad_out, FLOAT64)
         store_rows(GradV, place, start, keys, times(grad_v, gain), HEAD_DIM)
         grad_k = add_weighted(zeros_like_rows(k), tl.trans(grad_scores), q, FLOAT64)
-        store_rows(GradK, place, start, keys, times(grad_k, gradient_scale(keys, HEAD_DIM)), HEAD_DIM)
-    store_rows(Partials, own_place, 0, queries, times(grad_q, gradient_scale(keys, HEAD_DIM)), HEAD_DIM)
+        store_rows(GradK, place, start, keys, times(grad_k, gradient_scale(keys, scale)), HEAD_DIM)
+    store_rows(Partials, own_place, 0, queries, times(grad_q, gradient_scale(keys, scale)), HEAD_DIM)
 
 
 # ---- Launchers ----
@@ -170,11 +171,13 @@ def split_forward_(out: Tensor, lse: Tensor | None, tiling: AttentionTiling, pro
     (batch, heads, queries, head_dim), splits = out.shape, tiling.splits
     partials = out.new_empty((splits * batch, heads, queries, head_dim), dtype=torch.float32)
     partial_lse = out.new_empty(partials.shape[:3], dtype=torch.float64)  # Their differences must be exact.
-    launch_attention(split_attention_kernel, tiling, problem, partials, partial_lse, *problem[:3], splits)
+    launch_attention(
+        split_attention_kernel, tiling, problem, partials, partial_lse, *problem[:3], *problem.masks, splits
+    )
     rows, tile = batch * heads * queries, merge_tile(splits, head_dim)
     launch(
         merge_splits_kernel, rows * tile.across, out, lse, partials, partial_lse,
-        splits, rows, heads, queries, softmax_scale(head_dim),
+        splits, rows, heads, queries, problem.exp2_scale,
         HEAD_DIM=head_dim, BLOCK_SPLITS=tile.rows, BLOCK_D=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
 

@@ -114,12 +114,17 @@ def key_splits(kernel: str, q: Tensor, keys: int, programs: int) -> int:
 
 
 def attention_tiling(
-    kernel: str, q: Tensor, k: Tensor, *, tma: bool = False, dropout: bool = False, sequences: int | None = None,
+    kernel: str, q: Tensor, k: Tensor, *, tma: bool = False, dropout: bool = False, masked: bool = False,
+    sequences: int | None = None,
 ) -> AttentionTiling:  # fmt: skip
-    """`tma` says that the tensors could be described, and `sequences` that so many are packed."""
+    """`tma` says that the tensors could be described, `masked` that there is padding or a window, and `sequences` that
+    so many are packed.
+    """
     (batch, heads, queries, head_dim), keys, card = q.shape, k.shape[2], card_of(q)
     rows, others = (keys, queries) if kernel == "keys" else (queries, keys)
-    may_split = kernel != "keys" and sequences is None and not card.interpreted
+    may_split = (
+        (kernel == "forward" if masked else kernel != "keys") and sequences is None and not card.interpreted
+    )
     fills = rows > 64 and card.is_filled_by(batch * heads * cdiv(rows, 128))
     long = fills and others // (sequences or 1) >= LONG_LOOP
     if card.interpreted:
@@ -129,7 +134,7 @@ def attention_tiling(
         step = decoding_step(kernel, q, alone)
     else:
         # Describing tensors costs the host time, which a small problem repays only if its head is the widest.
-        tma &= head_dim > 192 or card.is_filled_by(batch * heads * cdiv(rows, 64))
+        tma &= not masked and (head_dim > 192 or card.is_filled_by(batch * heads * cdiv(rows, 64)))
         step = attention_step(kernel, q, others, tma, long)
         if sequences and (enough := dot_side(rows // sequences)) < step.kept:
             step = step._replace(kept=enough, warps=4)
@@ -145,7 +150,13 @@ def attention_tiling(
         fitting = max(CACHED_BYTES // max(2 * others * head_dim * q.itemsize, 1), 1)
         together = min(max(fitting // 4, 12), fitting, together)
     options = {"num_warps": step.warps, "num_stages": step.stages}
-    if kernel == "forward" and step.kept == 64 and head_dim <= 64 and card.is_hopper and not dropout:
+    if (
+        kernel == "forward"
+        and step.kept == 64
+        and head_dim <= 64
+        and card.is_hopper
+        and not (dropout or masked)
+    ):
         options["maxnreg"] = 128  # Then four programs share an SM.
     sums_apart = kernel == "keys" and step.kept * head_dim > 128 * 192  # Both would not fit in the registers.
     block_m, block_n = (step.streamed, step.kept) if kernel == "keys" else (step.kept, step.streamed)

@@ -10,6 +10,8 @@ from torch import Tensor
 from lecture_code.kernels import (
     add_layer_norm,
     add_layer_norm_reference,
+    add_rms_norm,
+    add_rms_norm_reference,
     attention,
     attention_reference,
     bias_act,
@@ -36,6 +38,8 @@ from lecture_code.kernels import (
     outer_linear_reference,
     packed_attention,
     packed_attention_reference,
+    rms_norm,
+    rms_norm_reference,
     row_sum,
     row_sum_reference,
     sigmoid_focal_loss,
@@ -168,6 +172,12 @@ def test_cross_entropy() -> None:
     (logits,) = random_tensors((5, 9000))
     target = torch.tensor([0, 8999, -100, 1234, 4096], device=logits.device)
     compare_with_eager(cross_entropy, cross_entropy_reference, 3 * logits, target)
+
+
+def test_rms_norm() -> None:
+    x, residual, weight = random_tensors((13, 70), (13, 70), (70,))
+    compare_with_eager(rms_norm, rms_norm_reference, x, weight)
+    compare_with_eager(add_rms_norm, add_rms_norm_reference, x, residual, weight)
 
 
 def test_sigmoid_focal_loss() -> None:

@@ -24,6 +24,7 @@ from lecture_code.kernels.lora_mlp import lora_mlp, lora_mlp_reference
 from lecture_code.kernels.mul_add_sigmoid import mul_add_sigmoid, mul_add_sigmoid_reference
 from lecture_code.kernels.outer_linear import outer_linear, outer_linear_reference
 from lecture_code.kernels.packed_attention import packed_attention, packed_attention_reference
+from lecture_code.kernels.rms_norm import add_rms_norm, add_rms_norm_reference, rms_norm, rms_norm_reference
 from lecture_code.kernels.row_sum import row_sum, row_sum_reference
 from lecture_code.kernels.sigmoid_focal_loss import sigmoid_focal_loss, sigmoid_focal_loss_reference
 from lecture_code.kernels.softmax import softmax, softmax_reference
@@ -48,6 +49,8 @@ __all__ = [
     "FusedAdamW",
     "add_layer_norm",
     "add_layer_norm_reference",
+    "add_rms_norm",
+    "add_rms_norm_reference",
     "attention",
     "attention_reference",
     "bias_act",
@@ -79,6 +82,8 @@ __all__ = [
     "outer_linear_reference",
     "packed_attention",
     "packed_attention_reference",
+    "rms_norm",
+    "rms_norm_reference",
     "row_sum",
     "row_sum_reference",
     "sigmoid_focal_loss",

@@ -83,6 +83,16 @@ def cross_entropy(d):
     return {"logits": logits, "target": target, "ignore_index": ignored, "reduction": d.pick(*REDUCTIONS)}
 
 
+def rms_norm(d):
+    x = d.floats(*d.rows(), cols := d.size(300)) + 0.5
+    return {"x": x, "weight": d.floats(cols), "eps": d.pick(0.01, 1)}
+
+
+def add_rms_norm(d):
+    arguments = rms_norm(d)
+    return arguments | {"residual": d.floats(*arguments["x"].shape)}
+
+
 def token_embedding(d):
     vocabulary, cols, length, start = d.size(9), d.size(70), d.size(4), d.pick(0, 3)
     tables = {
@@ -234,6 +244,6 @@ CALLS = {
         mul_add_sigmoid, bias_act, row_sum, softmax, layer_norm, add_layer_norm, cross_entropy, token_embedding,
         index_mul, sigmoid_focal_loss, linear, lora_linear, lora_mlp, outer_linear, dot_interaction,
         embedding_interaction, attention, packed_attention, transducer_joint, transducer_loss, sparsity_score,
-        swap_gains, sparsity_permutation, fused_adam_,
+        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm,
     )
 } | {"bias_act_": bias_act, "sparsity_mask": sparsity_score}  # fmt: skip

@@ -258,6 +258,7 @@ def test_a_negated_view_is_read_with_its_sign(name, short, device):
         "row_sum",
         "softmax",
         "layer_norm",
+        "rms_norm",
         "linear",
         "lora_mlp",
         "sparsity_score",

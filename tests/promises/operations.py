@@ -7,7 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from lecture_code import cuda, kernels
-from tests.promises import attention_operations, irregular_operations, row_operations, training_operations
+from tests.promises import (
+    attention_operations,
+    irregular_operations,
+    llama_operations,
+    row_operations,
+    training_operations,
+)
 from tests.promises.operation import DROPOUT_FAULTS, Operation
 
 
@@ -287,6 +293,7 @@ OPERATIONS = [
     outer_linear("outer_linear-deep", outputs=3, bias=False, shapes=[(9, 70)], variant=True),
     outer_linear("outer_linear-wide", outputs=260, shapes=[(130, 9)], variant=True),
     *row_operations.OPERATIONS,
+    *llama_operations.OPERATIONS,
     *attention_operations.OPERATIONS,
     *training_operations.OPERATIONS,
     *irregular_operations.OPERATIONS,

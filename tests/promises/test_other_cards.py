@@ -10,7 +10,7 @@ from lecture_code.kernels import support
 from lecture_code.kernels.parts import tiling
 from lecture_code.lab.internals import compile_triton
 from tests.cards import CARDS
-from tests.promises import row_operations, training_operations
+from tests.promises import llama_operations, row_operations, training_operations
 from tests.promises.operations import (
     OPERATIONS,
     each,
@@ -26,6 +26,8 @@ TILED = ("linear", "lora_linear", "outer_linear", "attention", "packed_attention
 BY_ROWS = (
     "layer_norm",
     "add_layer_norm",
+    "rms_norm",
+    "add_rms_norm",
     "token_embedding",
     "cross_entropy",
     "sigmoid_focal_loss",
@@ -90,6 +92,8 @@ def test_triton_compiles_and_fits(op, arch):
         embedding_interaction("embedding_interaction-many", tables=69, pad_to=1, shapes=[(9, 32)]),
         row_operations.layer_norm("layer_norm", [(9, 768)]),
         row_operations.layer_norm("add_layer_norm", [(9, 4096)], residual=True, pick=sum),
+        llama_operations.rms_norm("rms_norm", [(9, 576)]),
+        llama_operations.rms_norm("add_rms_norm", [(29, 4096)], residual=True, pick=sum),
         row_operations.token_embedding("token_embedding", [(70, 768)], dropout_p=0.1),
         row_operations.cross_entropy("cross_entropy", "mean", [(9, 5001)], label_smoothing=0.1),
         training_operations.index_mul("index_mul", [(9, 128)]),

@@ -169,6 +169,15 @@ def norm_backward_tiles(x: Tensor, *others: Tensor | None) -> tuple[Tile, Tile |
     return tile._replace(warps=8), column_sums_tile(x, *others, warps=8)
 
 
+def frozen_norm_tiles(x: Tensor, *others: Tensor | None) -> tuple[Tile, Tile | None]:
+    """`norm_backward_tiles` where nothing is summed down the columns, so that a program takes just one tile of rows."""
+    ragged = any(m is not None and is_ragged(m) for m in (x, *others))
+    if x.shape[1] <= (4096 if ragged else 8192) and not is_transposed(x, *others):
+        return whole_rows_tile(x), None
+    tile, tall = norm_backward_tiles(x, *others)
+    return tile._replace(down=cdiv(len(x), tile.rows)), tall
+
+
 def partial_sums_tile(like: Tensor, parts: int, size: int) -> Tile:
     """For summing [parts, size] down its columns. Many parts get narrow tiles, so that many SMs share the loads."""
     least = min(next_power_of_2(size), 8)

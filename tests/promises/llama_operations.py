@@ -1,0 +1,42 @@
+"""The entries of the operations that a Llama-style model adds to a transformer's."""
+
+import math
+
+import torch
+
+from lecture_code import kernels
+from tests.promises.operation import Operation
+
+
+def rms_norm(label, shapes, residual=False, **details):
+    def arguments(draw, shape):
+        tensors = {"x": draw(*shape) + 0.5} | ({"residual": draw(*shape)} if residual else {})
+        return tensors | {"weight": draw(shape[-1])}
+
+    return Operation(
+        label,
+        kernels.add_rms_norm if residual else kernels.rms_norm,
+        kernels.add_rms_norm_reference if residual else kernels.rms_norm_reference,
+        arguments,
+        shapes,
+        options={"eps": 0.01},
+        bad=[
+            ("x", lambda x: x[0, 0]),
+            ("x", lambda x: x[:, :1].expand(-1, 32769)),
+            ("weight", lambda weight: weight[1:]),
+            ("weight", lambda _: None),
+            ("eps", lambda _: -1e-6),
+            ("eps", lambda _: math.nan),
+            ("eps", lambda _: None),
+            ("eps", torch.tensor),
+            *([("residual", lambda r: r[1:]), ("residual", lambda _: None)] if residual else []),
+        ],
+        **details,
+    )
+
+
+OPERATIONS = [
+    rms_norm("rms_norm", [(29, 576), (301, 64), (9, 2500)]),
+    rms_norm("rms_norm-wide", [(9, 9001)], variant=True),
+    rms_norm("add_rms_norm", [(29, 576), (70, 19)], residual=True, pick=lambda outs: outs[0]),
+]

@@ -48,6 +48,8 @@ from lecture_code.kernels import (
     softmax_reference,
     sparsity_permutation,
     sparsity_score,
+    swiglu,
+    swiglu_reference,
     token_embedding,
     token_embedding_reference,
     transducer_joint,
@@ -178,6 +180,10 @@ def test_rms_norm() -> None:
     x, residual, weight = random_tensors((13, 70), (13, 70), (70,))
     compare_with_eager(rms_norm, rms_norm_reference, x, weight)
     compare_with_eager(add_rms_norm, add_rms_norm_reference, x, residual, weight)
+
+
+def test_swiglu() -> None:
+    compare_with_eager(swiglu, swiglu_reference, *random_tensors((13, 300), (13, 300)))
 
 
 def test_sigmoid_focal_loss() -> None:

@@ -40,6 +40,7 @@ from lecture_code.kernels.sparsity_score import (
     sparsity_score,
     sparsity_score_reference,
 )
+from lecture_code.kernels.swiglu import swiglu, swiglu_reference
 from lecture_code.kernels.token_embedding import token_embedding, token_embedding_reference
 from lecture_code.kernels.transducer_joint import transducer_joint, transducer_joint_reference
 from lecture_code.kernels.transducer_loss import transducer_loss, transducer_loss_reference
@@ -98,6 +99,8 @@ __all__ = [
     "sparsity_score_reference",
     "swap_gains",
     "swap_gains_reference",
+    "swiglu",
+    "swiglu_reference",
     "token_embedding",
     "token_embedding_reference",
     "transducer_joint",

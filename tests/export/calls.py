@@ -93,6 +93,11 @@ def add_rms_norm(d):
     return arguments | {"residual": d.floats(*arguments["x"].shape)}
 
 
+def swiglu(d):
+    gate = d.floats(*d.rows(), d.size(700), std=3.0)
+    return {"gate": gate, "up": d.floats(*gate.shape)}
+
+
 def token_embedding(d):
     vocabulary, cols, length, start = d.size(9), d.size(70), d.size(4), d.pick(0, 3)
     tables = {
@@ -244,6 +249,6 @@ CALLS = {
         mul_add_sigmoid, bias_act, row_sum, softmax, layer_norm, add_layer_norm, cross_entropy, token_embedding,
         index_mul, sigmoid_focal_loss, linear, lora_linear, lora_mlp, outer_linear, dot_interaction,
         embedding_interaction, attention, packed_attention, transducer_joint, transducer_loss, sparsity_score,
-        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm,
+        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm, swiglu,
     )
 } | {"bias_act_": bias_act, "sparsity_mask": sparsity_score}  # fmt: skip

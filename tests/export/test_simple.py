@@ -259,6 +259,7 @@ def test_a_negated_view_is_read_with_its_sign(name, short, device):
         "softmax",
         "layer_norm",
         "rms_norm",
+        "swiglu",
         "linear",
         "lora_mlp",
         "sparsity_score",

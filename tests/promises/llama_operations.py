@@ -35,8 +35,21 @@ def rms_norm(label, shapes, residual=False, **details):
     )
 
 
+def swiglu(label, shapes):
+    return Operation(
+        label,
+        kernels.swiglu,
+        kernels.swiglu_reference,
+        lambda draw, shape: {"gate": draw(*shape, std=3.0), "up": draw(*shape)},
+        shapes,
+        bad=[("up", lambda up: up[1:]), ("up", lambda up: up[0]), ("up", lambda _: None)],
+        first="gate",
+    )
+
+
 OPERATIONS = [
     rms_norm("rms_norm", [(29, 576), (301, 64), (9, 2500)]),
     rms_norm("rms_norm-wide", [(9, 9001)], variant=True),
     rms_norm("add_rms_norm", [(29, 576), (70, 19)], residual=True, pick=lambda outs: outs[0]),
+    swiglu("swiglu", [(37, 1100), (301, 19), (70, 144)]),
 ]

@@ -40,6 +40,8 @@ from lecture_code.kernels import (
     packed_attention_reference,
     rms_norm,
     rms_norm_reference,
+    rotary,
+    rotary_reference,
     row_sum,
     row_sum_reference,
     sigmoid_focal_loss,
@@ -85,7 +87,7 @@ def compare_with_eager(
     for run, dtype in (function, torch.float32), (eager, torch.float64):
         leaves = {place: args[place].detach().to(dtype).requires_grad_() for place in floats}
         out = run(*(leaves.get(place, arg) for place, arg in enumerate(args)), **options)
-        out = torch.stack(out) if isinstance(out, tuple) else out
+        out = torch.cat([each.flatten() for each in out]) if isinstance(out, tuple) else out
         out.backward(random_tensors(out.shape)[0])
         results.append([out, *(leaf.grad for leaf in leaves.values())])
     names = ["The result", *(f"The gradient of argument {place + 1}" for place in floats)]
@@ -184,6 +186,11 @@ def test_rms_norm() -> None:
 
 def test_swiglu() -> None:
     compare_with_eager(swiglu, swiglu_reference, *random_tensors((13, 300), (13, 300)))
+
+
+def test_rotary() -> None:
+    q, k, cos, sin = random_tensors((2, 9, 4, 32), (2, 9, 2, 32), (1, 9, 32), (1, 9, 32))
+    compare_with_eager(rotary, rotary_reference, q.transpose(1, 2), k.transpose(1, 2), cos, sin)
 
 
 def test_sigmoid_focal_loss() -> None:

@@ -25,6 +25,7 @@ from lecture_code.kernels.mul_add_sigmoid import mul_add_sigmoid, mul_add_sigmoi
 from lecture_code.kernels.outer_linear import outer_linear, outer_linear_reference
 from lecture_code.kernels.packed_attention import packed_attention, packed_attention_reference
 from lecture_code.kernels.rms_norm import add_rms_norm, add_rms_norm_reference, rms_norm, rms_norm_reference
+from lecture_code.kernels.rotary import rotary, rotary_reference
 from lecture_code.kernels.row_sum import row_sum, row_sum_reference
 from lecture_code.kernels.sigmoid_focal_loss import sigmoid_focal_loss, sigmoid_focal_loss_reference
 from lecture_code.kernels.softmax import softmax, softmax_reference
@@ -85,6 +86,8 @@ __all__ = [
     "packed_attention_reference",
     "rms_norm",
     "rms_norm_reference",
+    "rotary",
+    "rotary_reference",
     "row_sum",
     "row_sum_reference",
     "sigmoid_focal_loss",

@@ -98,6 +98,13 @@ def swiglu(d):
     return {"gate": gate, "up": d.floats(*gate.shape)}
 
 
+def rotary(d):
+    batch, length, head_dim = d.size(3), d.size(9), 2 * d.size(40)
+    table = d.pick(1, batch, batch), length, head_dim
+    heads = {name: d.floats(batch, d.size(5), length, head_dim) for name in "qk"}
+    return heads | {"cos": d.floats(*table), "sin": d.floats(*table)}
+
+
 def token_embedding(d):
     vocabulary, cols, length, start = d.size(9), d.size(70), d.size(4), d.pick(0, 3)
     tables = {
@@ -249,6 +256,6 @@ CALLS = {
         mul_add_sigmoid, bias_act, row_sum, softmax, layer_norm, add_layer_norm, cross_entropy, token_embedding,
         index_mul, sigmoid_focal_loss, linear, lora_linear, lora_mlp, outer_linear, dot_interaction,
         embedding_interaction, attention, packed_attention, transducer_joint, transducer_loss, sparsity_score,
-        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm, swiglu,
+        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm, swiglu, rotary,
     )
 } | {"bias_act_": bias_act, "sparsity_mask": sparsity_score}  # fmt: skip

@@ -34,7 +34,7 @@ for name, tensors, options, grad_out in calls:
     function = function if results else torch.compile(function, fullgraph=True, backend="aot_eager")
     leaves = {key: tensor.requires_grad_() for key, tensor in tensors.items() if tensor.is_floating_point()}
     out = function(**tensors | ({"x": leaves["x"].clone()} if name.endswith("_") else {}), **options)
-    out = out[0] if isinstance(out, tuple) else out
+    out = torch.cat(out, 1) if name == "rotary" else out[0] if isinstance(out, tuple) else out
     out.backward(grad_out)
     results.append({"output": out.detach(), **{key: leaf.grad for key, leaf in leaves.items()}})
 torch.save(results, "results.pt")

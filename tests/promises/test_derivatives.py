@@ -15,7 +15,7 @@ from tests.promises.test_dropout import with_known_mask
 MUST_BE_RIGHT = {
     *("bias_act", "bias_act_", "mul_add_sigmoid", "linear", "softmax"),
     *("layer_norm", "add_layer_norm", "row_sum", "index_mul"),
-    *("rms_norm", "add_rms_norm", "swiglu"),
+    *("rms_norm", "add_rms_norm", "swiglu", "rotary"),
 }
 SHAPE = 9, 12
 

@@ -1,5 +1,7 @@
 """Streams, graphs, torch.compile, bad input, and that it is the kernel that runs."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -61,7 +63,7 @@ def test_on_the_current_stream_without_waiting(op, device):
 
 @every_variant
 def test_pytorch_does_none_of_the_arithmetic(op, device):
-    seen = set()
+    op, seen = dataclasses.replace(op, pick=lambda out: out), set()
 
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

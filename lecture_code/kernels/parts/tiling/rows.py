@@ -178,6 +178,19 @@ def frozen_norm_tiles(x: Tensor, *others: Tensor | None) -> tuple[Tile, Tile | N
     return tile._replace(down=cdiv(len(x), tile.rows)), tall
 
 
+def rotary_tile(q: Tensor, k: Tensor) -> tuple[Tile, int]:
+    """A tile of [tokens, half a head], and for how many heads. A thread takes 8 elements of each half."""
+    batch, _, length, head_dim = q.shape
+    block_cols = next_power_of_2(head_dim // 2)
+    area = INTERPRETED_ELEMENTS if card_of(q).interpreted else max(1024, block_cols)
+    # These heads share the loads of their angles. More would leave the tiles of a few key heads mostly empty.
+    block_heads = min(next_power_of_2(max(q.shape[1], k.shape[1])), 4, area // block_cols)
+    block_tokens = min(next_power_of_2(batch * length), area // (block_heads * block_cols))
+    warps = min(cdiv(block_tokens * block_heads * block_cols, 256), 8)
+    down = cdiv(batch * length, block_tokens)
+    return Tile(block_tokens, block_cols, warps, down, cdiv(head_dim // 2, block_cols)), block_heads
+
+
 def partial_sums_tile(like: Tensor, parts: int, size: int) -> Tile:
     """For summing [parts, size] down its columns. Many parts get narrow tiles, so that many SMs share the loads."""
     least = min(next_power_of_2(size), 8)

@@ -27,6 +27,8 @@ from lecture_code.kernels import (
     layer_norm,
     layer_norm_reference,
     linear,
+    linear_cross_entropy,
+    linear_cross_entropy_reference,
     linear_reference,
     lora_linear,
     lora_linear_reference,
@@ -191,6 +193,12 @@ def test_swiglu() -> None:
 def test_rotary() -> None:
     q, k, cos, sin = random_tensors((2, 9, 4, 32), (2, 9, 2, 32), (1, 9, 32), (1, 9, 32))
     compare_with_eager(rotary, rotary_reference, q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+
+def test_linear_cross_entropy() -> None:
+    hidden, weight = random_tensors((5, 16), (9001, 16))
+    target = torch.tensor([0, 9000, -100, 1234, 4096], device=hidden.device)
+    compare_with_eager(linear_cross_entropy, linear_cross_entropy_reference, hidden, 0.5 * weight, target)
 
 
 def test_sigmoid_focal_loss() -> None:

@@ -19,6 +19,7 @@ from lecture_code.kernels.layer_norm import (
     layer_norm_reference,
 )
 from lecture_code.kernels.linear import linear, linear_reference
+from lecture_code.kernels.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_reference
 from lecture_code.kernels.lora_linear import lora_linear, lora_linear_reference
 from lecture_code.kernels.lora_mlp import lora_mlp, lora_mlp_reference
 from lecture_code.kernels.mul_add_sigmoid import mul_add_sigmoid, mul_add_sigmoid_reference
@@ -73,6 +74,8 @@ __all__ = [
     "layer_norm",
     "layer_norm_reference",
     "linear",
+    "linear_cross_entropy",
+    "linear_cross_entropy_reference",
     "linear_reference",
     "lora_linear",
     "lora_linear_reference",

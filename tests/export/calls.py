@@ -105,6 +105,12 @@ def rotary(d):
     return heads | {"cos": d.floats(*table), "sin": d.floats(*table)}
 
 
+def linear_cross_entropy(d):
+    arguments, features = cross_entropy(d), d.size(40)
+    *rows, classes = arguments.pop("logits").shape
+    return {"hidden": d.floats(*rows, features), "weight": layer(d, features, classes), **arguments}
+
+
 def token_embedding(d):
     vocabulary, cols, length, start = d.size(9), d.size(70), d.size(4), d.pick(0, 3)
     tables = {
@@ -256,6 +262,6 @@ CALLS = {
         mul_add_sigmoid, bias_act, row_sum, softmax, layer_norm, add_layer_norm, cross_entropy, token_embedding,
         index_mul, sigmoid_focal_loss, linear, lora_linear, lora_mlp, outer_linear, dot_interaction,
         embedding_interaction, attention, packed_attention, transducer_joint, transducer_loss, sparsity_score,
-        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm, swiglu, rotary,
+        swap_gains, sparsity_permutation, fused_adam_, rms_norm, add_rms_norm, swiglu, rotary, linear_cross_entropy,
     )
 } | {"bias_act_": bias_act, "sparsity_mask": sparsity_score}  # fmt: skip

@@ -168,6 +168,7 @@ def test_an_odd_argument_is_refused_or_is_right(name, short, device):
             if "dropout_p" in inspect.signature(getattr(kernels, name)).parameters
         ),
         ("cross_entropy", {"label_smoothing": 0.1}),
+        ("linear_cross_entropy", {"label_smoothing": 0.1}),
         ("sigmoid_focal_loss", {"label_smoothing": 0.1}),
         ("embedding_interaction", {"sparse_gradient": True}),
         ("fused_adam_", {"grad_scale": torch.tensor(2.0)}),

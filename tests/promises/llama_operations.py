@@ -6,6 +6,7 @@ import torch
 
 from lecture_code import kernels
 from tests.promises.operation import Operation
+from tests.promises.row_operations import indices
 
 
 def rms_norm(label, shapes, residual=False, **details):
@@ -81,6 +82,41 @@ def rotary(label, shapes, heads=(3, 1), shared_tables=False, **details):
     )
 
 
+def linear_cross_entropy(
+    label, reduction, classes, shapes, label_smoothing=0.0, ignore_index=-100, **details
+):
+    def arguments(draw, shape):
+        hidden, weight = draw(*shape), draw(classes, shape[-1], std=2 * max(shape[-1], 1) ** -0.5)
+        target = indices(classes, shape[:-1])
+        target.view(-1)[4::6] = ignore_index
+        return {"hidden": hidden, "weight": weight, "target": target.to(hidden.device)}
+
+    return Operation(
+        label,
+        kernels.linear_cross_entropy,
+        kernels.linear_cross_entropy_reference,
+        arguments,
+        shapes,
+        options={"label_smoothing": label_smoothing, "ignore_index": ignore_index, "reduction": reduction},
+        bad=[
+            ("hidden", lambda hidden: hidden[0, 0]),
+            ("weight", lambda weight: weight[0]),
+            ("weight", lambda weight: weight[:0]),
+            ("weight", lambda weight: weight[:, 1:]),
+            ("weight", lambda weight: weight.half()),
+            ("target", lambda target: target[1:]),
+            ("label_smoothing", lambda _: 1.5),
+            ("label_smoothing", lambda _: None),
+            ("ignore_index", float),
+            ("ignore_index", lambda _: 2**63),
+            ("reduction", lambda _: "average"),
+        ],
+        first="hidden",
+        borrowed=frozenset({"mm"}),
+        **details,
+    )
+
+
 OPERATIONS = [
     rms_norm("rms_norm", [(29, 576), (301, 64), (9, 2500)]),
     rms_norm("rms_norm-wide", [(9, 9001)], variant=True),
@@ -88,4 +124,10 @@ OPERATIONS = [
     swiglu("swiglu", [(37, 1100), (301, 19), (70, 144)]),
     rotary("rotary", [(9, 32), (13, 19)]),
     rotary("rotary-many-heads", [(9, 64), (8, 600)], heads=(9, 6), shared_tables=True, variant=True),
+    linear_cross_entropy("linear_cross_entropy", "none", 70, [(37, 19), (9, 64)]),
+    linear_cross_entropy("linear_cross_entropy-sum", "sum", 64, [(37, 32), (9, 19)], ignore_index=1),
+    linear_cross_entropy(
+        "linear_cross_entropy-mean", "mean", 2500, [(29, 24)], label_smoothing=0.1, variant=True
+    ),
+    linear_cross_entropy("linear_cross_entropy-wide", "mean", 20_001, [(16, 16)], variant=True),
 ]

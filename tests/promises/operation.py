@@ -25,6 +25,7 @@ class Operation:
     first: str = "x"  # The tensor whose rows are the batch.
     widest: int = 300  # The most columns of a random shape.
     pick: Callable = lambda out: out  # Of several outputs, the one to check.
+    borrowed: frozenset = frozenset()  # The operators that it is documented to leave to PyTorch.
 
     @property
     def name(self):

@@ -77,7 +77,7 @@ def test_pytorch_does_none_of_the_arithmetic(op, device):
         with Spy():
             op(tensors)
     assert seen
-    assert seen <= {"empty", "empty_like", "new_empty", "new_empty_strided", "clone"}
+    assert seen - op.borrowed <= {"empty", "empty_like", "new_empty", "new_empty_strided", "clone"}
 
 
 @every_operation

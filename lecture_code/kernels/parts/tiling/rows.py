@@ -126,6 +126,13 @@ def logits_gradient_tile(x: Tensor) -> Tile:
     return pointwise_tile(x) if is_transposed(x) else _fit(x, 1, 128 * per_thread, per_thread)
 
 
+def chunk_logits_tile(x: Tensor) -> Tile:
+    """For walking twice along whole rows. Few large programs keep their rows in the L2 cache for the second walk."""
+    if x.shape[1] <= 1024:
+        return whole_rows_tile(x)
+    return _fit(x, 1, 8192, 16) if x.shape[1] <= 65536 else _fit(x, 1, 16384, 32)
+
+
 def row_sum_tile(x: Tensor) -> Tile:
     (rows, cols), block_cols, ragged = x.shape, next_power_of_2(x.shape[1]), is_ragged(x)
     if is_transposed(x):

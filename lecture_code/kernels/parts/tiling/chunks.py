@@ -1,0 +1,14 @@
+"""How many tokens' logits `linear_cross_entropy` holds at a time."""
+
+from lecture_code.kernels.support import cdiv
+
+# Every chunk reads the whole weight and adds to its whole gradient, so it needs enough tokens to pay for that. Its
+# tokens come in whole tiles of a GEMM. Below so many logits, the launches would take longer than the work.
+CHUNK = {"least_tokens": 512, "most_tokens": 2048, "step": 128, "least_logits": 2**25}
+
+
+def chunk_tokens(tokens: int, classes: int) -> int:
+    """A quarter of the batch, within those bounds, and evened out so that the last chunk is not a small one."""
+    size = min(max(cdiv(tokens, 4), CHUNK["least_tokens"]), CHUNK["most_tokens"])
+    chunks = max(cdiv(tokens, max(size, CHUNK["least_logits"] // classes)), 1)
+    return max(min(cdiv(tokens, chunks * CHUNK["step"]) * CHUNK["step"], tokens), 1)

@@ -84,16 +84,14 @@ def attention_reference(
         hidden = pairs.triu(keys - queries + 1)
         hidden = hidden if window is None else hidden | pairs.tril(keys - queries - window)
     if key_mask is None:
-        return (
-            F.dropout(
-                (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1), dropout_p
-            )
-            @ v
-        )
-    padding = key_mask[..., None, None, :] == 0 if q.ndim > 2 else key_mask == 0
-    hidden = padding if hidden is None else hidden | padding
-    blind = hidden.all(-1, keepdim=True)  # The softmax of nothing would be NaN.
-    return F.dropout(scores.masked_fill(hidden & ~blind, -torch.inf).softmax(-1) * ~blind, dropout_p) @ v
+        weights = (scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1)
+    else:
+        padding = key_mask[..., None, None, :] == 0 if q.ndim > 2 else key_mask == 0
+        hidden = padding if hidden is None else hidden | padding
+        blind = hidden.all(-1, keepdim=True)  # The softmax of nothing would be NaN.
+        scores = scores.masked_fill(hidden, -torch.inf).masked_fill(blind, 0)
+        weights = scores.softmax(-1).masked_fill(blind, 0)
+    return F.dropout(weights, dropout_p) @ v
 
 
 # ---- Kernel ----
@@ -144,6 +142,10 @@ def _forward(
     problem = Problem(q, k, v, seed, dropout_p, causal, scale, key_mask, window)
     outputs = attention_outputs(q, with_lse)
     out, lse = outputs[0], outputs[1] if with_lse else None
+    if q.shape[2] == 1 < problem.group and window is None:
+        # In decoding, a group's heads stand in for the queries of one head, and so read its keys once.
+        q, out = (x[:, :, 0].unflatten(1, (k.shape[1], problem.group)) for x in (q, out))
+        problem = problem._replace(q=q, causal=False)
     tiling = attention_tiling(
         "forward",
         q,

@@ -8,6 +8,7 @@ backward pass is one kernel for dropout, activation and bias, and two matmuls.
 
 `linear_kernel` is the kernel to read. A layer with too few tiles to fill the card takes split-K, and has its epilogue
 in `finish_linear_kernel`. On a Hopper card, a large 16-bit layer runs `persistent_linear_kernel`, a tuned twin.
+Where our tiles would fill the card badly, fusing does not pay: cuBLAS multiplies, and `epilogue_kernel` follows.
 """
 
 from typing import Any
@@ -40,14 +41,21 @@ from lecture_code.kernels.parts.matmul import (
     load_matrix,
     store_matrix,
 )
-from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operands
+from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, is_unpadded, pack_operands
 from lecture_code.kernels.parts.partial_sums import sum_partials
 from lecture_code.kernels.parts.split_k import partial_products
-from lecture_code.kernels.parts.tiling.matmul import beats_cublas, gemv_tiling, matmul_tiling
-from lecture_code.kernels.parts.tiling.rows import partial_sums_tile
+from lecture_code.kernels.parts.tiling.matmul import beats_cublas, cublas_pays, gemv_tiling, matmul_tiling
+from lecture_code.kernels.parts.tiling.rows import partial_sums_tile, pointwise_tile
 from lecture_code.kernels.parts.tma import suits_tma
 from lecture_code.kernels.parts.tma_linear import persistent_linear_, staged_bytes
-from lecture_code.kernels.support import check_shape, check_tensors, flatten_rows, launch, promoted_dtype
+from lecture_code.kernels.support import (
+    check_shape,
+    check_tensors,
+    flatten_rows,
+    launch,
+    promoted_dtype,
+    tile_indices,
+)
 
 
 def linear_reference(
@@ -100,6 +108,16 @@ def finish_linear_kernel(
     acc = sum_partials(partials_ptr, index, parts, size, BLOCK_PARTS)
     row, col = index // out.cols, index % out.cols
     linear_epilogue(acc, row, col, out, z_out, residual, bias_ptr, dropout, gain, ACTIVATION)
+
+
+@triton.jit
+def epilogue_kernel(
+    out: tl.tuple, z: tl.tuple, residual: tl.tuple, dropout: tl.tuple, gain: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, col = tile_indices(out.cols, BLOCK_ROWS, BLOCK_COLS)
+    tile = load_matrix(aligned(z), row, col).to(tl.float32)
+    linear_epilogue(tile, row, col, out, None, residual, None, dropout, gain, ACTIVATION)
 
 
 # ---- Formulas, for higher derivatives ----
@@ -158,12 +176,32 @@ def _linear_(
             finish_linear_kernel, tile.across, *epilogue, partials, tiling.parts, out.numel(),
             ACTIVATION=activation, BLOCK_PARTS=tile.rows, BLOCK=tile.cols, num_warps=tile.warps,
         )  # fmt: skip
+    elif cublas_pays(gemm, tiling) and is_unpadded(x, weight_t, out):
+        _unfused_(out, z, x, weight_t, bias, residual, dropout, gain, activation)
     elif gemm.tma:
         persistent_linear_(out, z, x, weight_t, bias, residual, dropout, gain, activation, tiling)
     else:
         launch(
             linear_kernel, tiling.programs, *epilogue, as_operand(x), as_operand(weight_t),
             ACTIVATION=activation, **tiling.constants,
+        )  # fmt: skip
+
+
+def _unfused_(
+    out: Tensor, z: Tensor | None, x: Tensor, weight_t: Tensor, bias: Tensor | None, residual: Tensor | None,
+    dropout: Dropout | None, gain: float, activation: str | None,
+) -> None:  # fmt: skip
+    if z is None:
+        z = out if out.dtype == x.dtype else x.new_empty(out.shape)
+    if bias is None:
+        torch.mm(x, weight_t, out=z)
+    else:
+        torch.addmm(bias, x, weight_t, out=z)
+    if z is not out or residual is not None or dropout is not None or activation is not None:
+        tile = pointwise_tile(z, residual)
+        launch(
+            epilogue_kernel, tile.programs, *map(as_operand, (out, z, residual)), dropout, gain,
+            ACTIVATION=activation, BLOCK_ROWS=tile.rows, BLOCK_COLS=tile.cols, num_warps=tile.warps,
         )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ products have a thin side, and share `thin_product`. The mask is never stored.
 
 Two tuned variants take the place of `low_rank_kernel` and `adapted_matmul_kernel`. A small layer does the work of both
 in one launch (`parts/small_lora.py`), and on a Hopper card a large 16-bit layer loads by TMA (`parts/tma_lora.py`).
+Where our tiles would fill the card badly, cuBLAS adds x Wᵀ to the adapter's output.
 """
 
 from typing import Any
@@ -46,7 +47,14 @@ from lecture_code.kernels.parts.matmul import (
     split_k_tile,
     store_matrix,
 )
-from lecture_code.kernels.parts.operands import aligned, as_operand, gemm_of, pack_operand, pack_operands
+from lecture_code.kernels.parts.operands import (
+    aligned,
+    as_operand,
+    gemm_of,
+    is_unpadded,
+    pack_operand,
+    pack_operands,
+)
 from lecture_code.kernels.parts.partial_sums import add_partials, new_partials
 from lecture_code.kernels.parts.small_lora import small_lora_
 from lecture_code.kernels.parts.split_k import partial_products
@@ -54,6 +62,7 @@ from lecture_code.kernels.parts.tiling import dot_side
 from lecture_code.kernels.parts.tiling.matmul import (
     adapted_tiling,
     adapter_gradients_tiling,
+    cublas_pays,
     is_small_lora,
     matmul_tiling,
     thin_tiling,
@@ -107,14 +116,15 @@ def finish_lora_kernel(
     out: tl.tuple, partials_ptr: tl.tensor, parts: tl.tensor, low: tl.tuple, up: tl.tuple, bias_ptr: tl.tensor,
     dropout: tl.tuple, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The same, where split-K has left x @ weight as partial sums."""
+    """The same, where split-K has left x @ weight as partial sums. Without any, cuBLAS is to add it afterwards."""
     row, col = grouped_tile(tl.program_id(0), out.rows, out.cols, BLOCK, BLOCK)
     acc = add_product(tl.zeros([BLOCK, BLOCK], tl.float32), low, up, row, col, 0, low.cols, 16, PRECISION)
     if dropout is not None:
         acc = tl.where(is_kept(dropout, row, col), acc, 0.0)
-    inside = (row < out.rows) & (col < out.cols)
-    for part in tl.range(parts, num_stages=4):
-        acc += tl.load(partials_ptr + (part * out.rows + row) * out.cols + col, inside)
+    if partials_ptr is not None:
+        inside = (row < out.rows) & (col < out.cols)
+        for part in tl.range(parts, num_stages=4):
+            acc += tl.load(partials_ptr + (part * out.rows + row) * out.cols + col, inside)
     store_matrix(aligned(out), row, col, add_bias(acc, bias_ptr, col, out.cols))
 
 
@@ -192,7 +202,13 @@ def _adapted_layer_(
     gemm = gemm._replace(tma=suits_tma(gemm, x, weight, out))
     tiling = adapted_tiling(gemm, rank, masked=out_dropout is not None)
     adapter = as_operand(low), as_operand(up), bias, out_dropout
-    if tiling.parts > 1:
+    if cublas_pays(gemm, tiling) and is_unpadded(x, weight, out):
+        launch(
+            finish_lora_kernel, cdiv(M, 64) * cdiv(N, 64), as_operand(out), None, 0, *adapter,
+            BLOCK=64, PRECISION=gemm.precision,
+        )  # fmt: skip
+        out.addmm_(x, weight)
+    elif tiling.parts > 1:
         launch(
             finish_lora_kernel, cdiv(M, 32) * cdiv(N, 32), as_operand(out), partial_products(x, weight, gemm, tiling),
             tiling.parts, *adapter, BLOCK=32, PRECISION=gemm.precision,

@@ -93,10 +93,10 @@ def test_head_dimensions(head_dim, queries, device):
     check_gradients(dense(causal=True), draw((1, 1), queries, 80, head_dim, device, torch.bfloat16))
 
 
-@pytest.mark.parametrize("head_dim", [128, 160, 192, 255, 256])
+@pytest.mark.parametrize("head_dim", [72, 96, 128, 160, 192, 255, 256])
 def test_the_tiles_of_long_sequences(head_dim, device, monkeypatch):
     monkeypatch.setattr(tiling_attention, "LONG_LOOP", 64)
-    check_gradients(dense(causal=True), draw((1, 1), 130, 135, head_dim, device))
+    check_gradients(dense(causal=True), draw((1, 1 + (head_dim < 128)), 130, 135, head_dim, device))
 
 
 def test_float32_weights_keep_their_digits_among_many_keys(device):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from lecture_code import kernels, lab
@@ -58,6 +58,20 @@ def test_grouped_heads_and_a_scale_in_every_kernel(queries, keys, head_dim, sms,
     check_gradients(dense(causal=True, scale=0.11), grouped(2, 6, 2, queries, keys, head_dim, device))
 
 
+@pytest.mark.parametrize("keys", [70, 1100], ids=["whole", "split"])
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_step_of_decoding_with_grouped_heads_and_padding(keys, window, device, monkeypatch):
+    assume_card(monkeypatch, sms=18)
+    key_mask = tokens(keys, (0, keys), (keys - 30, keys), (0, 0), device=device)
+    tensors = grouped(3, 4, 2, 1, keys, 16, device) | {"key_mask": key_mask}
+    check_gradients(dense(causal=True, window=window), tensors)
+
+
+def test_a_step_of_decoding_reads_a_groups_keys_once():
+    q, k, v = grouped(1, 8, 2, 1, 512, 16, "cpu").values()
+    assert lab.watch(kernels.attention, q, k, v).moved() < 1.1 * (k.nbytes + v.nbytes)
+
+
 @pytest.mark.parametrize("scale", [1, 1e-3, 1e-40, 0, -0.25, 4.0])
 def test_any_scale(scale, device):
     check_gradients(dense(causal=True, scale=scale), draw((1, 1), 70, 70, 16, device, torch.float32))
@@ -84,6 +98,7 @@ def test_padding_on_either_side_or_everywhere(causal, dtype, device):
     span=st.none() | st.tuples(st.integers(0, 300), st.integers(0, 450)), hole=st.integers(0, 600),
     splits=st.sampled_from([1, 1, 2, 5]),
 )  # fmt: skip
+@example(queries=9, cached=400, window=100, span=(50, 450), hole=330, splits=5)  # Splits before the window.
 def test_any_mask(queries, cached, window, span, hole, splits, device):
     tensors = draw((1, 1), queries, keys := queries + cached, 16, device)
     if span:

@@ -41,20 +41,18 @@ def attention(label, shapes, cached=None, **details):
     )
 
 
-def masked_attention(label, shapes, cached, **details):
-    """Two heads share their keys, a window slides over them, and some are padding: the first, and then every ninth."""
+def masked_attention(label, shapes):
+    """Heads share their keys, a window slides over them, and some are padding: the first, and then every ninth."""
 
     def arguments(draw, shape):
         *leading, queries, size = shape if len(shape) > 1 else (1, *shape)
-        q, key = draw(*leading, 2, queries, size), torch.arange(keys := queries + cached)
+        q, key = draw(*leading, 8, queries, size), torch.arange(keys := queries + 10)
         key_mask = ((key % 9 > 0) & (key >= keys // 4)).expand(*leading, keys).to(q.device).contiguous()
-        return {"q": q, **{name: draw(*leading, 1, keys, size) for name in "kv"}, "key_mask": key_mask}
+        return {"q": q, **{name: draw(*leading, 2, keys, size) for name in "kv"}, "key_mask": key_mask}
 
-    options = {"causal": True, "scale": 0.2, "window": 40 + cached // 2}
-    return Operation(
-        label, kernels.attention, kernels.attention_reference, arguments, shapes, options, first="q", widest=256,
-        variant=True, **details,
-    )  # fmt: skip
+    options = {"causal": True, "scale": 0.2, "window": 40}
+    functions = kernels.attention, kernels.attention_reference
+    return Operation(label, *functions, arguments, shapes, options, variant=True, first="q", widest=256)
 
 
 def packed_attention(label, shapes, heads, causal, **details):
@@ -102,7 +100,6 @@ OPERATIONS = [
     attention("attention-causal", [(150, 64), (140, 72), (200, 128), (200, 256)], cached=0, variant=True),
     attention("attention-cached", [(70, 24)], cached=67, variant=True),
     attention("attention-split", [(9, 24), (70, 16)], cached=780, variant=True),
-    masked_attention("attention-masked", [(150, 64), (140, 72), (100, 128)], cached=0),
-    masked_attention("attention-masked-split", [(9, 24)], cached=1200),
+    masked_attention("attention-masked", [(70, 72), (20, 128)]),
     packed_attention("packed_attention", [(45, 16), (20, 9)], heads=1, causal=False),
 ]

@@ -10,7 +10,15 @@ from lecture_code import kernels
 from lecture_code.kernels import support
 from lecture_code.kernels.parts import tma
 from lecture_code.kernels.parts.operands import gemm_of
-from tests.promises.checks import assert_same_bits, check_gradients, check_values
+from lecture_code.kernels.parts.tiling import H100
+from lecture_code.kernels.parts.tiling import matmul as tiling_matmul
+from tests.promises.checks import (
+    assert_same_bits,
+    check_gradients,
+    check_values,
+    gradients,
+    upstream_gradient,
+)
 from tests.promises.operations import OPERATIONS, each, linear, lora_linear
 from tests.promises.test_dropout import with_known_mask
 from tests.promises.test_other_cards import assert_compiles_and_fits, launch_once
@@ -119,3 +127,48 @@ def test_a_float32_residual_fits_in_shared_memory():
             launch_once(DROPPING[0], DROPPING[0].shapes[0], torch.float32)
 
     assert_compiles_and_fits(launching, "sm_90")
+
+
+BADLY_FILLED = [
+    linear("linear", "gelu", outputs=384, residual=True, shapes=[(384, 384)], dropout_p=0.1),
+    linear("linear-relu", "relu", outputs=384, shapes=[(384, 384)]),
+    linear("linear-bare", None, outputs=384, bias=False, shapes=[(384, 384)]),
+    lora_linear("lora_linear", rank=24, outputs=384, shapes=[(384, 384)], dropout_p=0.3),
+]
+
+
+@pytest.fixture
+def nine_tiles_on_four_sms(monkeypatch):
+    monkeypatch.setattr(tiling_matmul, "LONG_K", 384)
+
+
+@each(BADLY_FILLED)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_cublas_takes_a_product_whose_tiles_fill_the_card_badly(op, dtype, device, nine_tiles_on_four_sms):
+    launched = kernels_of(lambda: launch_once(op, op.shapes[0], dtype))
+    assert not launched & {"persistent_linear_kernel", "tma_adapted_matmul_kernel", "small_lora_kernel"}
+    op, tensors = with_known_mask(op), op.inputs(op.shapes[0], dtype, device)
+    check_values(op, tensors)
+    check_gradients(op, tensors)
+    grad_out = upstream_gradient(op, tensors)
+    assert_same_bits(*(gradients(op, tensors, grad_out) for _ in range(2)))  # On a GPU, by a plan.
+
+
+def test_cublas_under_autocast_with_a_float32_residual(device, nine_tiles_on_four_sms):
+    op = linear("linear", None, outputs=384, residual=True)
+    tensors = op.inputs((384, 384), torch.float32, device)
+    check_gradients(op, tensors, forward_context=lambda: torch.autocast(device.type, torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("shape", "pays"),
+    [
+        ((1152, 4096, 14336), True),
+        ((640, 4096, 4096), True),
+        ((8192, 4096, 4096), False),
+        ((8, 128256, 4096), False),
+    ],
+)
+def test_on_an_h100_cublas_gets_only_the_awkward_sizes(shape, pays):
+    gemm = tiling_matmul.Gemm(H100, *shape, "half", tma=True)
+    assert tiling_matmul.cublas_pays(gemm, tiling_matmul.adapted_tiling(gemm, 16, masked=False)) == pays

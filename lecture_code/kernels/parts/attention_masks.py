@@ -47,7 +47,7 @@ def keys_to_visit(
     if window is not None:
         first, clear_from = tl.maximum(first, own - window + 1), own + BLOCK_M - window
     if key_mask_ptr is not None:
-        first, last, unbroken = span_of_tokens(key_mask_ptr, batch, first, end, keys)
+        first, last, unbroken = span_of_tokens(key_mask_ptr, batch, tl.minimum(first, end), end, keys)
         clear_from, clear_to = tl.maximum(clear_from, first), tl.where(unbroken, last, 0)
     # The loop takes one step even if nothing is visible, and that must not be on another program's keys.
     return tl.maximum(tl.minimum(first, end - 1) // BLOCK_N * BLOCK_N, begin), last, (clear_from, clear_to)

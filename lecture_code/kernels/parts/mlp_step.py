@@ -22,7 +22,7 @@ from lecture_code.kernels.parts.matmul import (
 )
 from lecture_code.kernels.parts.operands import gemm_of
 from lecture_code.kernels.parts.tiling import block_for, card_of, dot_side, tile_for
-from lecture_code.kernels.parts.tiling.matmul import atomic_tiling, matmul_tiling
+from lecture_code.kernels.parts.tiling.matmul import atomic_tiling, input_gradient_tiling
 from lecture_code.kernels.support import cdiv, launch, tile_indices
 
 # ---- Casting the weights and the counts ----
@@ -186,9 +186,7 @@ def input_gradient_(
 ) -> Tensor:
     """`grad_z @ weight`, or `grad_z` if there is no weight. With `grad_bias_below`, taken through x's ReLU."""
     grad_x = torch.empty_like(x)
-    # The epilogue holds a tile of x beside the accumulator, so the widest tile would spill its registers.
-    gemm = gemm_of(grad_z, grad_z if weight is None else weight, *x.shape)
-    tiling = matmul_tiling(gemm, largest=128 * 128, split=False)
+    tiling = input_gradient_tiling(gemm_of(grad_z, grad_z if weight is None else weight, *x.shape))
     launch(
         input_gradient_kernel, tiling.programs, *map(as_matrix, (grad_x, grad_z, weight, x)), grad_bias_below,
         **tiling.constants,

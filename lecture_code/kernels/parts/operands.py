@@ -90,6 +90,11 @@ def pack_operands(a: Tensor, b: Tensor, M: int, N: int) -> tuple[Tensor, Tensor]
     return pack_operand(a, gemm, is_left=True), pack_operand(b.T, gemm, is_left=False).T
 
 
+def is_unpadded(a: Tensor, b: Tensor, out: Tensor) -> bool:
+    """Whether `a @ b` still has the shape of `out`, after `pack_operands`."""
+    return (len(a), b.shape[1]) == out.shape and a.shape[1] == len(b)
+
+
 def uses_tf32(x: Tensor) -> bool:
     """Where torch's setting lets cuBLAS use it: on an NVIDIA card from the A100 on."""
     return x.is_cuda and x.itemsize == 4 and card_of(x).arch >= 80 and allows_tf32()

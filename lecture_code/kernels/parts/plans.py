@@ -33,7 +33,7 @@ _QUESTIONS = {
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "new_empty_strided"}
 _OPERATORS = {
     "contiguous", "clone", "to", "float", "int", "reshape", "flatten", "pad", "new_zeros", "zeros_like", "zero_",
-    "copy_", "randint", "sum", "sort", "searchsorted", "mm", "addmm_", "matmul",
+    "copy_", "randint", "sum", "sort", "searchsorted", "mm", "addmm", "addmm_", "matmul",
 }  # fmt: skip
 _LITERALS = frozenset({type(None), bool, int})
 

@@ -79,13 +79,17 @@ def split_attention_kernel(
     store_lse(lse_ptr + row, query < queries, m_i, denominator, scale)
 
 
-@triton.jit(do_not_specialize=["splits", "rows", "heads", "queries"])
+@triton.jit(do_not_specialize=["splits", "rows", "heads", "queries", "head_step", "query_step"])
 def merge_splits_kernel(
     out_ptr: tl.tensor, lse_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
-    splits: tl.tensor, rows: tl.tensor, heads: tl.tensor, queries: tl.tensor, scale: tl.tensor,
+    splits: tl.tensor, rows: tl.tensor, heads: tl.tensor, queries: tl.tensor,
+    head_step: tl.tensor, query_step: tl.tensor, scale: tl.tensor,
     HEAD_DIM: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes some columns of one query. The partials are [splits, batch, heads, queries, head_dim]."""
+    """A program takes some columns of one query. The partials are [splits, batch, heads, queries, head_dim].
+
+    The output has no gaps. Its heads, and its queries, lie a step of so many rows apart.
+    """
     ACROSS: tl.constexpr = (HEAD_DIM + BLOCK_D - 1) // BLOCK_D
     row, col = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_D + tl.arange(0, BLOCK_D)
     split = tl.arange(0, BLOCK_SPLITS)[:, None]
@@ -101,7 +105,7 @@ def merge_splits_kernel(
     weights = tl.exp2(tl.where(lse == best, 0.0, (lse - best) * scale).to(tl.float32))
     denominator = tl.sum(weights)
     head, query = row // queries, row % queries
-    out_row = ((head // heads).to(tl.int64) * queries + query) * heads + head % heads
+    out_row = (head // heads).to(tl.int64) * queries * heads + head % heads * head_step + query * query_step
     tl.store(
         out_ptr + out_row * HEAD_DIM + col, tl.sum(weights * partials, axis=0) / denominator, col < HEAD_DIM
     )
@@ -177,7 +181,7 @@ def split_forward_(out: Tensor, lse: Tensor | None, tiling: AttentionTiling, pro
     rows, tile = batch * heads * queries, merge_tile(splits, head_dim)
     launch(
         merge_splits_kernel, rows * tile.across, out, lse, partials, partial_lse,
-        splits, rows, heads, queries, problem.exp2_scale,
+        splits, rows, heads, queries, *(step // max(head_dim, 1) for step in out.stride()[1:3]), problem.exp2_scale,
         HEAD_DIM=head_dim, BLOCK_SPLITS=tile.rows, BLOCK_D=tile.cols, num_warps=tile.warps,
     )  # fmt: skip
 

@@ -127,6 +127,7 @@ def attention_tiling(
     )
     fills = rows > 64 and card.is_filled_by(batch * heads * cdiv(rows, 128))
     long = fills and others // (sequences or 1) >= LONG_LOOP
+    lean = kernel == "forward" and card.is_hopper and head_dim <= 96 and not (dropout or masked)
     if card.interpreted:
         step = AttentionStep(dot_side(rows // (sequences or 1), 512), dot_side(others, 512), 4, 1)
     elif may_split and queries <= 16:
@@ -136,6 +137,9 @@ def attention_tiling(
         # Describing tensors costs the host time, which a small problem repays only if its head is the widest.
         tma &= not masked and (head_dim > 192 or card.is_filled_by(batch * heads * cdiv(rows, 64)))
         step = attention_step(kernel, q, others, tma, long)
+        if lean and long and head_dim > 64 and q.itemsize == 2 and sequences is None:
+            # Shared memory holds only two programs. If there are rows enough, each is made twice as tall.
+            step = AttentionStep(128, 64, 8, 3) if card.is_filled_by(batch * heads * rows // 192) else step
         if sequences and (enough := dot_side(rows // sequences)) < step.kept:
             step = step._replace(kept=enough, warps=4)
 
@@ -144,20 +148,13 @@ def attention_tiling(
     if splits > 1:  # Each takes whole steps, which may leave none for the last ones.
         splits = cdiv(keys, cdiv(keys, splits * step.streamed) * step.streamed)
     together = batch * heads
-    if (
-        blocks > 1
-    ):  # A quarter of what fits is quicker still, but with under a dozen heads a long block ends alone.
+    if blocks > 1:
+        # A quarter of what fits is quicker still, but with under a dozen heads a long block ends alone.
         fitting = max(CACHED_BYTES // max(2 * others * head_dim * q.itemsize, 1), 1)
         together = min(max(fitting // 4, 12), fitting, together)
     options = {"num_warps": step.warps, "num_stages": step.stages}
-    if (
-        kernel == "forward"
-        and step.kept == 64
-        and head_dim <= 64
-        and card.is_hopper
-        and not (dropout or masked)
-    ):
-        options["maxnreg"] = 128  # Then four programs share an SM.
+    if lean and step.kept == (64 if head_dim <= 64 else 128):
+        options["maxnreg"] = 128  # Then 16 warps share an SM.
     sums_apart = kernel == "keys" and step.kept * head_dim > 128 * 192  # Both would not fit in the registers.
     block_m, block_n = (step.streamed, step.kept) if kernel == "keys" else (step.kept, step.streamed)
     return AttentionTiling(

@@ -16,6 +16,7 @@ GEMM_TILES = [(m, n) for m in (16, 32, 64) for n in (16, 32, 64)] + [
 ]
 MULTIPLY_ADDS_PER_NS = {"half": 3200, "tf32": 1600, "bf16x6": 260, "ieee": 50}  # By one SM of an H100.
 TMA_FROM_NS = {"half": 2000, "tf32": 50}
+LONG_K = 2048
 
 
 class Gemm(NamedTuple):
@@ -196,6 +197,14 @@ def adapted_tiling(gemm: Gemm, rank: int, masked: bool) -> Tiling:
     return tiling
 
 
+def input_gradient_tiling(gemm: Gemm) -> Tiling:
+    """Its epilogue holds a tile of x too, so the widest tile would spill. With a short K, it is nearly all epilogue."""
+    tiling = matmul_tiling(gemm, largest=128 * 128, split=False)
+    if gemm.K <= 64 and tiling.m == tiling.n == 128 and not gemm.card.interpreted:
+        return _gemm_tiling(gemm, 128, 64, tiling.k, 4, 2)
+    return tiling
+
+
 def atomic_tiling(gemm: Gemm) -> Tiling:
     """Split-K by atomics has no finishing kernel to pay for, so it takes two programs an SM, of at least 512 terms."""
     whole, most_parts = matmul_tiling(gemm, largest=128 * 128, split=False), gemm.K // 512
@@ -297,3 +306,16 @@ def is_small_lora(gemm: Gemm, rank: int, masked: bool) -> bool:
 def beats_cublas(gemm: Gemm) -> bool:
     """Without an epilogue, we gain only where cuBLAS has to load one 16-bit element at a time."""
     return gemm.vector_bytes == 2
+
+
+def cublas_pays(gemm: Gemm, tiling: Tiling) -> bool:
+    """Whether to leave a product to cuBLAS, and give what we would have fused with it a pass of its own.
+
+    Triton's tiles are powers of two. Where the largest would leave many SMs idle, we take 1.2 to 1.5 times as long as
+    cuBLAS, which has sizes in between. Beside a long K, the extra pass costs less than that.
+    """
+    arithmetic_bound = gemm.K >= LONG_K and min(gemm.M, gemm.N) > 128 and tiling.m == 128 <= tiling.n
+    if not (gemm.tma and gemm.precision == "half" and arithmetic_bound and tiling.parts == 1):
+        return False
+    waves = cdiv(tiling.tiles, gemm.card.sms)
+    return waves > 1 if tiling.n == 128 else tiling.tiles < 0.7 * waves * gemm.card.sms

@@ -236,6 +236,19 @@ class CrossEntropy(FusedFunction):
         return grad, None, None, None, None, None
 
 
+def check_loss_options(label_smoothing: float, ignore_index: int, reduction: str) -> float:
+    """Return the smoothing as a float, or say what is wrong."""
+    if not 0 <= (smoothing := check_number("label_smoothing", label_smoothing)) <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}")
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an int, got {type(ignore_index).__name__}")
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit in an int64, got {ignore_index}")
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {REDUCTIONS}, got {reduction!r}")
+    return smoothing
+
+
 @planned
 def cross_entropy(
     logits: Tensor, target: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100, reduction: str = "mean"
@@ -248,14 +261,7 @@ def cross_entropy(
             f"logits must have a last dimension of at most 2³⁰ classes, got shape {list(logits.shape)}"
         )
     check_shape("target", target, logits.shape[:-1])
-    if not 0 <= (smoothing := check_number("label_smoothing", label_smoothing)) <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an int, got {type(ignore_index).__name__}")
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"ignore_index must fit in an int64, got {ignore_index}")
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {REDUCTIONS}, got {reduction!r}")
+    smoothing = check_loss_options(label_smoothing, ignore_index, reduction)
 
     dtype = torch.float32 if torch.is_autocast_enabled(logits.device.type) else logits.dtype
     arguments = logits, target, dtype, reduction, smoothing, ignore_index

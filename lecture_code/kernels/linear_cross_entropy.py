@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.cross_entropy import (
-    REDUCTIONS,
+    check_loss_options,
     cross_entropy_reference,
     reduce_losses_kernel,
     store_logits_gradient,
@@ -36,7 +36,6 @@ from lecture_code.kernels.parts.tiling.rows import chunk_logits_tile, pointwise_
 from lecture_code.kernels.support import (
     as_rows,
     cdiv,
-    check_number,
     check_shape,
     check_tensors,
     launch,
@@ -319,14 +318,7 @@ def linear_cross_entropy(
 ) -> Tensor:  # fmt: skip
     """`cross_entropy(F.linear(hidden, weight).float(), target)`. If no backward pass follows, use `no_grad`."""
     dtype = _check_head(hidden, weight, target)
-    if not 0 <= (smoothing := check_number("label_smoothing", label_smoothing)) <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an int, got {type(ignore_index).__name__}")
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"ignore_index must fit in an int64, got {ignore_index}")
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {REDUCTIONS}, got {reduction!r}")
+    smoothing = check_loss_options(label_smoothing, ignore_index, reduction)
     if needs_grad(hidden, weight):
         return record(LinearCrossEntropy, hidden, weight, target, dtype, reduction, smoothing, ignore_index)
     return _forward(hidden, weight, target, dtype, reduction, False, None, smoothing, ignore_index)[0]

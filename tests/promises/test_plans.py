@@ -16,6 +16,7 @@ import torch
 import triton
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 from triton.backends.nvidia.driver import CudaLauncher
 
 from lecture_code import kernels
@@ -132,6 +133,32 @@ def test_a_plan_serves_only_its_own_layout(device, replays):
                     kernels.row_sum(x, shift=scale), (x.float().sum(-1) + scale).to(x.dtype)
                 )
     assert replays[0] >= 2 * 4 * (len(views) - 1)
+
+
+def test_a_guard_spares_the_layout_and_passes_nothing_else(device, monkeypatch, replays):
+    x, weight, bias = inputs = [tensor.clone() for tensor in norm_inputs(device, rows=24)]
+    kernels.layer_norm(*inputs, 1.0)
+    with mock.patch.object(dispatch, "_layout", side_effect=AssertionError):
+        torch.testing.assert_close(
+            kernels.layer_norm(-x, bias, weight, 1.0), kernels.layer_norm_reference(-x, bias, weight, 1.0)
+        )
+
+    fits = dispatch._guard((*inputs, 1.0))
+    freed, misaligned = x.clone(), x.new_empty(1 + x.numel())[1:].view_as(x)
+    freed.untyped_storage().resize_(0)
+    for other in x.T, x.view(12, 48), x.half(), torch._neg_view(x), x.to_sparse(), freed, misaligned, None:
+        assert not fits((other, weight, bias, 1.0))
+    assert fits((*inputs, 1.0)) and not any(fits((*inputs, *rest)) for rest in [(), (1,), (2.0,), (1.0, 1.0)])
+    with torch.autocast(device.type):
+        assert not fits((*inputs, 1.0))
+    with FlopCounterMode(display=False):
+        assert not fits((*inputs, 1.0))
+    monkeypatch.setattr(dispatch, "allows_tf32", lambda: True)
+    assert not fits((*inputs, 1.0))
+
+    with torch.no_grad():
+        kernels.layer_norm(x, weight.requires_grad_(), bias)
+    assert kernels.layer_norm(x, weight, bias).requires_grad
 
 
 def test_one_tensor_for_two_arguments(device, replays):

@@ -6,9 +6,11 @@ wears `opaque`, which calls it only when there is nothing of that kind to drop. 
 """
 
 import functools
+import math
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 import torch
@@ -26,13 +28,14 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _NO_TENSORS = frozenset({type(None), bool, int, float, str, torch.dtype})
 _PLAIN_TENSORS, _FLOAT32 = frozenset({Tensor, torch.nn.Parameter}), torch.float32
 _has_storage = torch._C._has_storage
+_TensorGuards: Any = cast(Any, torch._C)._dynamo.guards.TensorGuards
 _device_of, _current_device = Tensor.get_device, getattr(torch._C, "_cuda_getDevice", None)
 
 CALLS_BEFORE_A_PLAN = 16  # Making a plan costs about what it saves in so many calls.
 MOST_PLANS = 4096  # In each thread. Past that, the oldest makes way.
-_thread = (
-    threading.local()
-)  # A replay needs the thread's CUDA context, which the calls before it have set up.
+MOST_GUARDS = 8  # For one function and size. Trying more of them would take as long as `_layout`.
+# A replay needs the thread's CUDA context, which the calls before it have set up.
+_thread = threading.local()
 
 
 def _tensors_in(args: Iterable[Any]) -> list[Tensor]:
@@ -78,11 +81,11 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
     It knows reverse mode alone, so a transformed call goes straight to its launcher, where `opaque` deals with it.
     """
-    return (
-        torch.is_grad_enabled()
-        and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        and not is_transformed(tensors)
-    )
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return not is_transformed(tensors)
+    return False
 
 
 class FusedFunction(torch.autograd.Function):
@@ -131,16 +134,20 @@ def planned(function: Callable[Params, Result]) -> Callable[Params, Result]:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
+        plans: dict[Any, Any] = _thread.__dict__
+        size = (function, values[0].numel(), *kwargs) if values and type(values[0]) is Tensor else None
+        for fits, plan, device in plans.get(size, ()):
+            if fits(values):
+                return plan(*values, current_stream(device))
         if (layout := _layout(values)) is None:
             return function(*args, **kwargs)
-        plans: dict[Any, Any] = _thread.__dict__
         key = (function, *kwargs, *layout)
         plan = plans.get(key, 0)  # Or, until there is one, the count of calls.
         if type(plan) is not int:
             return plan(*values, current_stream(layout[-1]))
         if plan < 0:
             return function(*args, **kwargs)
-        if len(plans) >= MOST_PLANS:
+        while len(plans) >= MOST_PLANS - 1:
             del plans[next(iter(plans))]
         plans[key], tensors = plan + 1, _tensors_in(values)
         # Of a tensor that came twice, a plan could not tell which of the two was meant.
@@ -148,6 +155,8 @@ def planned(function: Callable[Params, Result]) -> Callable[Params, Result]:
             return function(*args, **kwargs)
         result, replay = record_plan(lambda: function(*args, **kwargs), values)
         plans[key] = replay or -1
+        if replay and size and (fits := _guard(values)):
+            plans[size] = [*plans.get(size, ()), (fits, replay, layout[-1])][-MOST_GUARDS:]
         return result
 
     # `torch.compile` counts recompilations by code object, and gives up after eight.
@@ -195,6 +204,42 @@ def _layout(args: Iterable[Any]) -> list[Any] | None:
     autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
     layout += autocast, has_float32 and allows_tf32(), device
     return layout
+
+
+def _guard(example: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
+    """A quicker test than `_layout`, which passes only arguments of the same layout. Unusual ones get none.
+
+    One call of Dynamo's `TensorGuards` compares shapes, strides, dtypes, devices and dispatch keys. The keys
+    tell of a negated view, and of whether autocast is on.
+    """
+    kinds = list(map(type, example))
+    is_tensor, is_constant = ([kind in wanted for kind in kinds] for wanted in (_PLAIN_TENSORS, _NO_TENSORS))
+    tensors, constants = list(compress(example, is_tensor)), list(compress(example, is_constant))
+    if len(tensors) + len(constants) < len(example) or not _are_aligned(tensors):
+        return None
+    same_tensors = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    device, trained = _device_of(tensors[0]), any(tensor.requires_grad for tensor in tensors)
+    autocast = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
+    tf32 = allows_tf32() if any(tensor.dtype is _FLOAT32 for tensor in tensors) else None
+
+    def fits(args: Sequence[Any]) -> bool:
+        return (
+            [*map(type, args)] == kinds
+            and same_tensors(*(tensors := [*compress(args, is_tensor)]))
+            and not (trained and torch.is_grad_enabled())
+            and [*compress(args, is_constant)] == constants
+            and _are_aligned(tensors)
+            and device == _current_device()  # type: ignore[misc]
+            and (not autocast or autocast == torch.get_autocast_dtype("cuda"))
+            and (tf32 is None or tf32 == allows_tf32())
+            and not _is_followed()
+        )
+
+    return fits
+
+
+def _are_aligned(tensors: list[Tensor]) -> bool:
+    return all(addresses := [*map(Tensor.data_ptr, tensors)]) and math.gcd(*addresses) % 16 == 0
 
 
 def _is_followed() -> bool:

@@ -84,7 +84,7 @@ def merge_splits_kernel(
     out_ptr: tl.tensor, lse_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
     splits: tl.tensor, rows: tl.tensor, heads: tl.tensor, queries: tl.tensor,
     head_step: tl.tensor, query_step: tl.tensor, scale: tl.tensor,
-    HEAD_DIM: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+    PADDED: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes some columns of one query. The partials are [splits, batch, heads, queries, head_dim].
 
@@ -101,8 +101,9 @@ def merge_splits_kernel(
     )
     lse = tl.load(partial_lse_ptr + partial_row, split < splits, other=-float("inf"))
     best = tl.max(lse)
-    # If it sees only padding, every LSE is -inf and every partial 0.
-    weights = tl.exp2(tl.where(lse == best, 0.0, (lse - best) * scale).to(tl.float32))
+    weights = tl.exp2(((lse - best) * scale).to(tl.float32))
+    if PADDED:  # If the query sees only padding, every LSE is -inf and every partial 0.
+        weights = tl.where(lse == best, 1.0, weights)
     denominator = tl.sum(weights)
     head, query = row // queries, row % queries
     out_row = (head // heads).to(tl.int64) * queries * heads + head % heads * head_step + query * query_step
@@ -182,7 +183,8 @@ def split_forward_(out: Tensor, lse: Tensor | None, tiling: AttentionTiling, pro
     launch(
         merge_splits_kernel, rows * tile.across, out, lse, partials, partial_lse,
         splits, rows, heads, queries, *(step // max(head_dim, 1) for step in out.stride()[1:3]), problem.exp2_scale,
-        HEAD_DIM=head_dim, BLOCK_SPLITS=tile.rows, BLOCK_D=tile.cols, num_warps=tile.warps,
+        PADDED=problem.key_mask is not None, HEAD_DIM=head_dim, BLOCK_SPLITS=tile.rows, BLOCK_D=tile.cols,
+        num_warps=tile.warps,
     )  # fmt: skip
 
 

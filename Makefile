@@ -27,7 +27,7 @@ QUICK := tests/test_layering.py tests/test_course.py tests/test_hardware.py test
 	tests/exercises/test_solutions.py tests/promises/test_dropout.py \
 	tests/promises/test_layouts.py::test_edge_shapes tests/promises/test_layouts.py::test_any_shape
 quick: lint
-	$(PYTEST) --dist worksteal $(QUICK) --ignore tests/lab/analysis --ignore tests/models/test_gpt2_pretrained.py
+	$(PYTEST) --dist worksteal $(QUICK) --ignore tests/lab/analysis --ignore-glob 'tests/models/*_pretrained.py'
 
 lint: $(ENV)
 	$(BIN)/ruff check .
@@ -43,7 +43,7 @@ test-notebooks: $(ENV)
 # The kernels' tests on a GPU. Fails without one.
 test-gpu: $(ENV)
 	LECTURE_CODE_DEVICE=cuda $(PYTEST) --dist worksteal tests/promises tests/kernels tests/cuda \
-		tests/training/test_fused.py tests/models/test_gpt2.py -k "not other_cards"
+		tests/training/test_fused.py tests/models/test_gpt2.py tests/models/test_llama.py -k "not other_cards"
 	LECTURE_CODE_DEVICE=cuda $(PYTEST) -m gpu tests/distributed tests/lab tests/benchmarks
 
 # The CUDA C++ operations under compute-sanitizer. PyTorch's own allocator would hide an overrun in its spare room.

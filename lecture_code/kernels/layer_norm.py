@@ -256,17 +256,15 @@ def _norm_gradients(ctx: Any, grad_out: Tensor, grad_total: Tensor | None) -> tu
 
 class FusedLayerNorm(FusedFunction):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
-    ) -> Tensor:
-        out, _, stats = _forward(x, None, weight, bias, eps, dtype, True)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        out, stats = _checked_forward(x, weight, bias, eps, True)
         ctx.save_for_backward(x, weight, stats)
-        ctx.eps, ctx.bias_dtype = eps, None if bias is None else bias.dtype
+        ctx.eps, ctx.bias_dtype = float(eps), None if bias is None else bias.dtype
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        return *_norm_gradients(ctx, grad_out, None), None, None
+        return *_norm_gradients(ctx, grad_out, None), None
 
 
 class FusedAddLayerNorm(FusedFunction):
@@ -306,12 +304,24 @@ def _check_norm(
 
 
 @planned
+def _checked_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, keep_stats: bool
+) -> tuple[Tensor, Tensor]:
+    """A call that autograd records has no plan as a whole. In here, a plan still spares it the checks."""
+    eps, dtype = _check_norm(x, None, weight, bias, eps)
+    out, _, stats = _forward(x, None, weight, bias, eps, dtype, keep_stats)
+    return out, stats
+
+
+@planned
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
     """`F.layer_norm` over the last dimension."""
-    eps, dtype = _check_norm(x, None, weight, bias, eps)
-    if needs_grad(x, weight, bias):
-        return record(FusedLayerNorm, x, weight, bias, eps, dtype)
-    return _forward(x, None, weight, bias, eps, dtype, False)[0]
+    are_tensors = (
+        isinstance(x, Tensor) and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))
+    )
+    if are_tensors and needs_grad(x, weight, bias):
+        return record(FusedLayerNorm, x, weight, bias, eps)
+    return _checked_forward(x, weight, bias, eps, False)[0]
 
 
 @planned

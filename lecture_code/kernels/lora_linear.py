@@ -64,7 +64,7 @@ from lecture_code.kernels.parts.tiling.matmul import (
     adapter_gradients_tiling,
     cublas_pays,
     is_small_lora,
-    matmul_tiling,
+    small_lora_tiling,
     thin_tiling,
 )
 from lecture_code.kernels.parts.tma import suits_tma
@@ -193,7 +193,7 @@ def _adapted_layer_(
     gemm = gemm_of(x, weight, M, N)
     down = pack_operand(down.T, gemm, is_left=False).T
     if is_small_lora(gemm, rank, masked=(x_dropout or out_dropout) is not None):
-        tiling = matmul_tiling(gemm, rank=dot_side(rank))
+        tiling = small_lora_tiling(gemm, rank)
         down = down.to(x.dtype)  # Rounding it in every program would take longer.
         small_lora_(out, low, x, weight, down, up, bias, factor, x_dropout, out_dropout, tiling)
         return

@@ -13,6 +13,7 @@ from lecture_code.kernels.parts.tiling.matmul import (
     Gemm,
     adapter_gradients_tiling,
     matmul_tiling,
+    small_lora_tiling,
     thin_tiling,
 )
 from lecture_code.lab.accuracy import assert_as_accurate, assert_matches
@@ -120,6 +121,14 @@ def test_packing_transposes(op, dtype, device):
 def test_dropout_in_a_finishing_kernel(op, device):
     assert any("finish" in name for name in kernels_of(lambda: launch_once(op, op.shapes[0], torch.float16)))
     check_gradients(with_known_mask(op), op.inputs(op.shapes[0], torch.float16, device))
+
+
+@pytest.mark.parametrize("rank", [5, 32])
+def test_few_rows_in_float32_get_programs_of_one_warp(rank, device):
+    op = lora_linear("lora_linear", rank=rank, outputs=136, dropout_p=0.2)
+    tensors = op.inputs((9, 328), torch.float32, device)
+    assert small_lora_tiling(operands.gemm_of(tensors["x"], tensors["weight"].T, 9, 136), rank).warps == 1
+    check_gradients(with_known_mask(op), tensors)
 
 
 def test_float32_keeps_its_infinities_and_its_largest_numbers(device):

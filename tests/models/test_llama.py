@@ -71,7 +71,11 @@ def assert_unchanged(model, batch):
 
 
 def assert_as_accurate(model, batch, autocast=False):
-    """In 16 bits, the gradients are at most twice as far from float32's as the model's own."""
+    """In 16 bits, the gradients are at most twice as far from float32's as the model's own.
+
+    Nothing is predicted from padding here. That has no defined result, and a GPU's 16-bit SDPA differs from float32's.
+    """
+    batch = batch | {"labels": batch["labels"].where(batch["attention_mask"].roll(1, 1) > 0, -100)}
     exact, own = step(copy.deepcopy(model).float(), batch), step(model, batch, autocast)
     found = step(llama.patch(model), batch, autocast)
     assert {name: x.dtype for name, x in found.items()} == {name: x.dtype for name, x in own.items()}
@@ -149,6 +153,13 @@ def test_float32_adapters_on_a_bfloat16_base(family, settings, padding, device):
 @pytest.mark.parametrize("adapters", [None, {}], ids=["full", "lora"])
 def test_autocast(adapters, dtype, device):
     assert_as_accurate(build(device, "qwen3", dtype, adapters), draw_batch(device, "left"), autocast=True)
+
+
+def test_a_prediction_from_left_padding_is_float32s_in_16_bits_too(device):
+    model, batch = build(device, dtype=torch.float16, adapters={}), draw_batch(device, "left")
+    exact, found = step(copy.deepcopy(model).float(), batch), step(llama.patch(model), batch)
+    for name, value in exact.items():
+        assert (found[name] - value).norm() < 0.02 * value.norm(), name
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -15,7 +15,7 @@ from lecture_code.lab.notebook import markdown_table
 from lecture_code.resources import course_path
 
 FORMAT = 1
-PUBLISHED_SEED = 1000  # No rule for tiles was tuned on it.
+PUBLISHED_SEED = 1001  # No rule for tiles was tuned on it.
 
 
 class Row(NamedTuple):
@@ -124,6 +124,6 @@ def described(sweep: Sweep) -> str:
 
 
 def published() -> Sweep | None:
-    """The course's own. Its seed is one that no tile was tuned on."""
+    """The course's own."""
     path = path_in(course_path("data", "benchmarks"), PUBLISHED_SEED)
     return load(path) if path.exists() else None

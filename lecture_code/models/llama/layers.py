@@ -91,7 +91,7 @@ def decoder(self: Any, original: Forward, *args: Any, **kwargs: Any) -> Any:
     """Its layers get a mask for every pair of tokens. If that is causal but for padding, they get the padding too."""
     mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     causal = getattr(self.config, "is_causal", True) and kwargs.get("is_causal") is not False
-    # What a token that sees only padding gets depends on the implementation. Ours is SDPA's 0.
+    # What a token that sees only padding gets depends on the implementation. Ours is 0, as SDPA's in float32.
     if isinstance(mask, Tensor) and mask.ndim == 2 and causal and self.config._attn_implementation == "sdpa":
         kwargs["key_mask"] = mask.bool()
     return original(self, *args, **kwargs)

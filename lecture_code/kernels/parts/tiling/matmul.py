@@ -186,6 +186,15 @@ def adapter_gradients_tiling(gemm: Gemm, masked: bool) -> Tiling:
     return _gemm_tiling(gemm, tiling.m, tiling.n, tiling.k, 4, 3, parts) if parts > tiling.parts else tiling
 
 
+def small_lora_tiling(gemm: Gemm, rank: int) -> Tiling:
+    """Every warp splits all of a float32 tile of few rows into bfloat16 terms. A lone warp does that only once."""
+    few_rows = gemm.precision == "bf16x6" and gemm.M <= 16 and gemm.vector_bytes == 16 and rank <= 32
+    parts = min(8 * gemm.card.sms // max(gemm.tiles(16, 32), 1), gemm.K // 64)
+    if few_rows and gemm.card.is_filled_by(gemm.tiles(16, 32) * max(parts, 1) // 4):
+        return _gemm_tiling(gemm, 16, 32, 32, 1, 3, parts)
+    return matmul_tiling(gemm, rank=dot_side(rank))
+
+
 def adapted_tiling(gemm: Gemm, rank: int, masked: bool) -> Tiling:
     """LoRA's large product is not persistent. Unless K is long, programs that share an SM fill each other's pauses."""
     long = gemm.K * gemm.itemsize >= 4096

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from lecture_code import cuda, kernels
@@ -17,11 +18,13 @@ from lecture_code.benchmarks import (
     irregular_cases,
     llama_cases,
     lora_steps,
+    matmul_cases,
     training_cases,
     transformer_cases,
 )
 from lecture_code.benchmarks.operations import CUDA, TRITON, Case, Operation, Shape, Timer
 from lecture_code.benchmarks.steps import StepCase, package_files
+from lecture_code.cuda.tensor_cores import runs_hopper
 from lecture_code.models.dlrm import DLRMConfig
 from lecture_code.models.gpt2 import GPT2Config
 
@@ -116,6 +119,7 @@ CASES = (
     _lora_mlp(65536, 256, 128, 64),
     *transformer_cases.CASES,
     *attention_cases.CASES,
+    *matmul_cases.CASES,
     *training_cases.CASES,
 )
 
@@ -132,8 +136,7 @@ STEP_CASES = (
     gpt2_cases.forward_case(GPT2Config(), batch=32),
     gpt2_cases.training_case(GPT2Config(vocab_size=50304), batch=16),
     *head_cases.CASES,
-    # With the 8B model's random weights, the peers' own gradients are 13% apart, so nothing can be checked there.
-    *(case for case in llama_cases.CASES if "_8b_" not in case.name),
+    *llama_cases.CASES,
     *decoding_cases.CASES,
     *training_cases.STEP_CASES,
     *irregular_cases.CASES,
@@ -148,3 +151,14 @@ def select(names: Sequence[str]) -> list[Case | StepCase]:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"there is no case or group named {unknown[0]!r}; choose from {', '.join(known)}")
     return [case for case in ALL_CASES if not names or case.name in names or case.group in names]
+
+
+def select_for(device: torch.device, names: Sequence[str]) -> list[Case | StepCase]:
+    """As `select`. A case that this card cannot run is left out, or refused if it was asked for."""
+    chosen = select(names)
+    beyond = [
+        case for case in chosen if isinstance(case, Case) and case.needs_hopper and not runs_hopper(device)
+    ]
+    if names and beyond:
+        raise ValueError(f"{beyond[0].name} needs a Hopper card, such as an H100")
+    return [case for case in chosen if case not in beyond]

@@ -63,7 +63,8 @@ def _cases(names: list[str], quick: bool, output: Path | None, force: bool, as_j
     from lecture_code import hardware
     from lecture_code.benchmarks import cases, results, runner, tables
 
-    chosen, measured = cases.select(names), []
+    chosen = cases.select_for(hardware.device(), names) if hardware.has_gpu() else cases.select(names)
+    measured = []
     with _ready([results.path_in(output, case.name) for case in chosen] if output else [], force):
         for place, case in enumerate(chosen, start=1):
             typer.echo(f"[{place}/{len(chosen)}] {case.title}", err=True)

@@ -39,7 +39,8 @@ class Statement:
     def is_jit(self) -> bool:
         """Whether Triton compiles it, as it does a `jit` function and a `constexpr_function`."""
         return any(
-            ast.unparse(each).startswith("triton.") for each in getattr(self.node, "decorator_list", ())
+            ast.unparse(each).startswith(("triton.", "gluon."))
+            for each in getattr(self.node, "decorator_list", ())
         )
 
     @property

@@ -10,8 +10,8 @@ the keys and values past it, and normalises as it goes, so no score ever reaches
 the scores again, from one saved number a query: the log-sum-exp (LSE) of its scores.
 
 The rest is in `parts/`: `attention_steps.py` has the arithmetic of a tile, `attention_tiles.py` its addresses, and
-`attention_backward.py` the gradients. `split_attention.py` is for few queries, `tma_attention.py` for Hopper cards,
-and `masked_attention.py` for padding and sliding windows.
+`attention_backward.py` the gradients. `split_attention.py` is for few queries, and `masked_attention.py` for padding
+and sliding windows. On Hopper cards, large problems take `hopper_attention.py` or else `tma_attention.py`.
 """
 
 import math
@@ -50,6 +50,9 @@ from lecture_code.kernels.parts.attention_tiles import (
 )
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import check_dropout, draw_seed
+from lecture_code.kernels.parts.hopper_attention import hopper_forward_
+from lecture_code.kernels.parts.hopper_attention_backward import hopper_keys_, hopper_queries_, query_stats
+from lecture_code.kernels.parts.hopper_pipeline import runs_gluon
 from lecture_code.kernels.parts.masked_attention import masked_attention_kernel, masked_backward_
 from lecture_code.kernels.parts.split_attention import (
     few_queries_backward_kernel,
@@ -58,6 +61,7 @@ from lecture_code.kernels.parts.split_attention import (
     sum_splits_,
 )
 from lecture_code.kernels.parts.tiling.attention import attention_tiling, has_few_queries
+from lecture_code.kernels.parts.tiling.hopper import HopperTiling, hopper_tiling
 from lecture_code.kernels.parts.tma_attention import (
     can_describe_heads,
     tma_forward_,
@@ -134,6 +138,11 @@ def attention_outputs(q: Tensor, with_lse: bool) -> tuple[Tensor, Tensor]:
     return empty_heads(q), q.new_empty(q.shape[:3] if with_lse else 0, dtype=wide)
 
 
+def _for_hopper(kernel: str, problem: Problem, describable: bool) -> HopperTiling | None:
+    suits = describable and runs_gluon(problem.q) and problem.seed is None and not problem.is_masked
+    return hopper_tiling(kernel, problem.q, problem.k, problem.causal) if suits else None
+
+
 @opaque(lambda q, *rest: attention_outputs(q, rest[-1]))
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, seed: Tensor | None, key_mask: Tensor | None,
@@ -146,15 +155,11 @@ def _forward(
         # In decoding, a group's heads stand in for the queries of one head, and so read its keys once.
         q, out = (x[:, :, 0].unflatten(1, (k.shape[1], problem.group)) for x in (q, out))
         problem = problem._replace(q=q, causal=False)
-    tiling = attention_tiling(
-        "forward",
-        q,
-        k,
-        tma=can_describe_heads(out, q, k, v),
-        dropout=seed is not None,
-        masked=problem.is_masked,
-    )
-    if tiling.splits > 1:
+    tma = can_describe_heads(out, q, k, v)
+    tiling = attention_tiling("forward", q, k, tma=tma, dropout=seed is not None, masked=problem.is_masked)
+    if specialized := _for_hopper("forward", problem, tma):
+        hopper_forward_(out, lse, specialized, problem)
+    elif tiling.splits > 1:
         split_forward_(out, lse, tiling, problem)
     elif problem.is_masked:
         launch_attention(masked_attention_kernel, tiling, problem, out, lse, q, k, v, *problem.masks)
@@ -196,6 +201,12 @@ def _gradients_(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, saved: Saved, pr
         return
 
     tma = can_describe_heads(q, k, v, saved.out, saved.grad_out, grad_q, grad_k, grad_v)
+    if (for_q := _for_hopper("queries", problem, tma)) and (for_k := _for_hopper("keys", problem, tma)):
+        stats = query_stats(saved)
+        hopper_queries_(grad_q, saved.grad_out, stats, for_q, problem)
+        hopper_keys_(grad_k, grad_v, saved.grad_out, stats, for_k, problem)
+        return
+
     tiling = attention_tiling("queries", q, k, tma=tma)
     if tiling.splits > 1:
         sum_splits_(grad_q, split_queries_kernel, tiling, problem, *saved, q, k, v)

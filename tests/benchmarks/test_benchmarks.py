@@ -3,6 +3,7 @@ import json
 from unittest import mock
 
 import pytest
+import torch
 
 from lecture_code import hardware
 from lecture_code.benchmarks import cases, figures, results, runner, tables, targets
@@ -118,3 +119,11 @@ def test_a_table_can_be_limited_to_some_cases(stored):
     assert [result.case for result in stored if result.title in text] == [
         "lora_mlp_65536", "lora_mlp_7", "row_sum_1024x1024",
     ]  # fmt: skip
+
+
+def test_another_card_leaves_out_what_needs_hopper():
+    cpu = torch.device("cpu")
+    left_out = {case.name for case in cases.ALL_CASES} - {case.name for case in cases.select_for(cpu, [])}
+    assert left_out == {"matmul_4096", "matmul_8192"}
+    with pytest.raises(ValueError, match="matmul_4096 needs a Hopper card"):
+        cases.select_for(cpu, ["row_sum", "matmul"])

@@ -1,5 +1,6 @@
 """Lesson 20's rungs in Gluon: in the compiler's output, on a model of the card, and on the card."""
 
+import inspect
 import math
 import re
 
@@ -9,23 +10,29 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lecture_code import hardware, lab
-from lecture_code.cuda.tensor_cores import HOPPER_RUNGS, hopper_launch, hopper_matmul, runs_hopper
+from lecture_code.cuda.tensor_cores import (
+    HOPPER_RUNGS,
+    gluon_kernels,
+    hopper_launch,
+    hopper_matmul,
+    runs_hopper,
+)
 from lecture_code.cuda.tensor_cores.operands import padded_product
 from lecture_code.kernels.parts import tiling
 from lecture_code.lab import internals
-from tests import sass
-from tests.cuda import gluon_model
+from tests import gluon_model, sass
 from tests.cuda.test_tensor_cores import exact, whole
 
+SOURCE = inspect.getsource(gluon_kernels)
 SMALL = {"block_m": 64, "block_n": 64, "block_k": 32, "warps": 4, "group_m": 2}
 every_rung = pytest.mark.parametrize("method", HOPPER_RUNGS)
 
 
-def is_right_on_the_model(m, n, k, method, source=gluon_model.SOURCE, **tiles):
+def is_right_on_the_model(m, n, k, method, source=SOURCE, **tiles):
     def launch(a, b, c):
         planned = hopper_launch(a, b, c.fill_(math.nan), method, **tiles)
         few = min(planned.programs, 2) if method == "persistent" else planned.programs
-        gluon_model.run(planned._replace(programs=few), source)
+        gluon_model.run(source, *planned._replace(programs=few))
 
     a, b = whole(m, k, device="cpu"), whole(k, n, device="cpu")
     return torch.equal(padded_product(a, b, launch), exact(a, b))
@@ -57,7 +64,7 @@ def test_the_usual_tiles_on_the_model(method):
 )
 def test_the_model_would_notice_a_mistake(method, right, wrong):
     with pytest.raises(AssertionError):
-        assert is_right_on_the_model(300, 600, 600, method, gluon_model.SOURCE.replace(right, wrong))
+        assert is_right_on_the_model(300, 600, 600, method, SOURCE.replace(right, wrong))
 
 
 def square_launch(method, **tiles):

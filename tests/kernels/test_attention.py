@@ -17,6 +17,7 @@ from lecture_code import kernels, lab
 from lecture_code.kernels import support
 from lecture_code.kernels.parts import dispatch, tiling, tma_attention
 from lecture_code.kernels.parts.attention_tiles import piece_widths
+from lecture_code.kernels.parts.joined_attention import joined_attention
 from lecture_code.kernels.parts.tiling import attention as tiling_attention
 from lecture_code.lab.accuracy import assert_matches
 from lecture_code.lab.internals import compile_triton
@@ -262,6 +263,22 @@ def test_views_of_one_projection_are_read_where_they_lie(device):
     assert [launch.name for launch in lab.watch(merged(kernels.attention), x).launches] == [
         "attention_kernel"
     ]
+
+
+@pytest.mark.parametrize(("length", "splits"), [(9, 1), (70, 1), (70, 2)])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_a_joined_projection_gets_the_same_gradient_in_one_piece(
+    length, splits, dropout_p, device, monkeypatch
+):
+    monkeypatch.setattr(tiling_attention, "key_splits", lambda *_: splits)
+    joined = dense(seeded(joined_attention), dropout_p=dropout_p)
+    apart = dense(
+        seeded(lambda qkv: kernels.attention(*qkv.permute(2, 0, 3, 1, 4), causal=True, dropout_p=dropout_p))
+    )
+    tensors = {"qkv": torch.randn(2, length, 3, 2, 16, device=device).half()}
+    grad_out = torch.randn(2, 2, length, 16, device=device).half()
+    for _ in range(2):  # On a GPU, by a plan.
+        assert_same_bits(gradients(joined, tensors, grad_out), gradients(apart, tensors, grad_out))
 
 
 def train_once(q, k, v, **options):

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lecture_code import kernels, lab
@@ -13,6 +13,7 @@ from lecture_code.kernels.parts.tiling import adapters as adapter_tiling
 from tests.cards import assume_card
 from tests.promises.checks import (
     check_gradients,
+    check_gradients_together,
     check_values,
     gradients,
     upstream_gradient,
@@ -35,13 +36,23 @@ LAYER = st.tuples(st.sampled_from([0, 1, 7, 16, 40]), st.sampled_from([0, 1, 3, 
     scales=st.sampled_from([(1, 1, 1, 1), (0.5, 2, 0, -1)]),
     as_on_a_card=st.booleans(),
 )
+@example(
+    layers=[(0, 3, False), (0, 0, False), (1, 1, False), (7, 0, False)], leading=[], inputs=1, dtype=torch.bfloat16,
+    adapter_dtype=torch.float32, scales=(1, 1, 1, 1), as_on_a_card=False,
+)  # fmt: skip
 def test_any_layers(layers, leading, inputs, dtype, adapter_dtype, scales, as_on_a_card, device):
-    """In 16 bits: of a few float32 elements, eager's largest error is a matter of luck, and no measure for ours."""
+    """Of a few float32 elements, eager's largest error is a matter of luck, and no measure for ours.
+
+    So the layers have 16 bits, and an adapter with a tiny gradient is judged on several inputs together.
+    """
     op = lora_linears("any", layers, [], scales[: len(layers)], adapter_dtype=adapter_dtype)
     with pytest.MonkeyPatch.context() as monkeypatch:
         if as_on_a_card:
             assume_card(monkeypatch, sms=4)
-        check_gradients(op, op.inputs((*leading, inputs), dtype, device))
+        tensors = op.inputs((*leading, inputs), dtype, device)
+        tiny = adapter_dtype and any(0 < rank * width < 4 for n, rank, _ in layers for width in (n, inputs))
+        others = [tensors | {"x": torch.randn_like(tensors["x"])} for _ in range(7 if tiny else 0)]
+        check_gradients_together(op, [tensors, *others])
 
 
 def test_the_most_layers(device):
@@ -163,3 +174,14 @@ def test_the_tuned_variant(layers, dropout_p, device, monkeypatch):
     launched = kernels_of(lambda: launch_once(op, (400, 264), torch.bfloat16))
     assert "tma_sums_kernel" in launched and "sums_of_products_kernel" not in launched
     assert_compiles_and_fits(lambda: launch_once(op, (400, 264), torch.bfloat16), "sm_90")
+
+
+def test_cublas_takes_the_low_rank_product_of_misaligned_float32(device, monkeypatch):
+    assume_card(monkeypatch, sms=1)
+    op = lora_linears("wide", [(35, 32, True), (19, 32, False)], [], (0.5, 0.5))
+    tensors = op.inputs((400, 151), torch.float32, device)
+    on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
+    assert "thin_products_kernel" not in kernels_of(lambda: op(on_cpu))
+    for _ in range(2):  # On a GPU, by a plan.
+        check_values(op, tensors)
+        check_gradients(op, tensors)

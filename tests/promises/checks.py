@@ -67,7 +67,7 @@ def gradients(function, tensors, grad_out, wanted=None, forward_context=contextl
     return {"output": out.detach(), **{name: leaves[name].grad for name in wanted}}
 
 
-def check_gradients(op, tensors, grad_out=None, function=None, **how):
+def _ours_eager_and_exact(op, tensors, grad_out=None, function=None, **how):
     grad_out = upstream_gradient(op, tensors) if grad_out is None else grad_out
     before = grad_out.clone()
     if op.inference:
@@ -77,5 +77,19 @@ def check_gradients(op, tensors, grad_out=None, function=None, **how):
     assert_same_bits(grad_out, before)
     eager = gradients(op.eager, tensors, grad_out, **how)
     exact = gradients(op.eager, in_float64(tensors), grad_out.double(), how.get("wanted"))
-    for name in eager:
-        assert_right(actual[name], eager[name], exact[name], name if name == "output" else f"{name}.grad")
+    return {
+        name if name == "output" else f"{name}.grad": (actual[name], eager[name], exact[name])
+        for name in eager
+    }
+
+
+def check_gradients(op, tensors, grad_out=None, function=None, **how):
+    for name, results in _ours_eager_and_exact(op, tensors, grad_out, function, **how).items():
+        assert_right(*results, name)
+
+
+def check_gradients_together(op, draws):
+    """The same rule, on the stacked results of several inputs."""
+    found = [_ours_eager_and_exact(op, tensors) for tensors in draws]
+    for name in found[0]:
+        assert_right(*map(torch.stack, zip(*(each[name] for each in found), strict=True)), name)

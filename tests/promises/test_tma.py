@@ -8,7 +8,7 @@ import torch
 
 from lecture_code import kernels
 from lecture_code.kernels import support
-from lecture_code.kernels.parts import tma
+from lecture_code.kernels.parts import tiling, tma
 from lecture_code.kernels.parts.operands import gemm_of
 from lecture_code.kernels.parts.tiling import H100
 from lecture_code.kernels.parts.tiling import matmul as tiling_matmul
@@ -67,6 +67,22 @@ def test_what_the_copy_engine_cannot_describe_goes_to_the_plain_kernel(spoil):
 def test_the_mask_is_the_plain_kernels(op, device):
     for shape in op.shapes:
         check_gradients(with_known_mask(op), op.inputs(shape, torch.float16, device))
+
+
+def test_the_quick_exact_gelu_is_right_to_the_last_digit_in_both_tails(device):
+    """The identity passes every float16 number from -8 to 8, and some beyond, to the epilogue as it is."""
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.float16)
+    z = every[(every.abs() <= 8) | (every.abs() > 65_000)]
+    x = z[torch.arange(640 * 128) % len(z)].view(640, 128).nan_to_num()
+    x[0], x[1], x[2] = torch.nan, 0, 0
+    x[1, 0], x[2, 0] = torch.inf, -torch.inf
+    identity = torch.eye(128, device=device).half()
+    launched = kernels_of(lambda: kernels.linear(x.cpu(), identity.cpu(), activation="gelu_exact"))
+    assert launched == {"persistent_linear_kernel"} or not tiling.card_of(x).is_hopper
+    z = x.double() @ identity.double()
+    exact = (0.5 * z * torch.erfc(-z / 2**0.5)).half()
+    found = kernels.linear(x, identity, activation="gelu_exact")
+    torch.testing.assert_close(found, exact, rtol=2**-10, atol=2**-24, equal_nan=True)
 
 
 def test_split_k(device):

@@ -15,7 +15,7 @@ from lecture_code.lab.notebook import markdown_table
 from lecture_code.resources import course_path
 
 FORMAT = 1
-PUBLISHED_SEED = 1002  # No rule for tiles was tuned on it.
+PUBLISHED_SEED = 1003  # No rule for tiles was tuned on it.
 
 
 class Row(NamedTuple):

@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     block_k: int = 64
     stages: int = 4
     warps: int = 8  # that multiply
-    group_m: int = 8
+    group_m: int = 16
 
 
 HOPPER_RUNGS = {

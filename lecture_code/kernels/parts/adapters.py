@@ -20,7 +20,7 @@ from lecture_code.kernels.parts.matmul import Matrix
 from lecture_code.kernels.parts.operands import as_operand, gemm_of
 from lecture_code.kernels.parts.partial_sums import add_partials, new_partials, sum_partials
 from lecture_code.kernels.parts.tiling import block_for
-from lecture_code.kernels.parts.tiling.adapters import stacking_pays, thin_tilings
+from lecture_code.kernels.parts.tiling.adapters import cublas_takes_low, stacking_pays, thin_tilings
 from lecture_code.kernels.parts.tiling.rows import partial_sums_tile
 from lecture_code.kernels.support import cdiv, launch
 
@@ -201,6 +201,10 @@ def _side_by_side(like: Tensor, rank: int, products: list[ThinProduct]) -> Tenso
 
 def low_of(x: Tensor, adapters: Adapters) -> Tensor:
     """factor * mask(x) Aᵀ, for all the layers side by side."""
+    if len(adapters.stacked) == 1 and cublas_takes_low(gemm_of(x, x, len(x), adapters.rank)):
+        a, _, _, factor, dropout = adapters.stacked[0]
+        if dropout is None:
+            return x.new_empty(len(x), adapters.rank).addmm_(x, a.to(x.dtype).T, beta=0, alpha=factor)
     products = [
         ThinProduct(x, a.T, factor, dropout, ranks.start, (adapters.rank, 1))
         for a, _, ranks, factor, dropout in adapters.stacked

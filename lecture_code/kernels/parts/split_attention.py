@@ -191,11 +191,14 @@ def split_forward_(out: Tensor, lse: Tensor | None, tiling: AttentionTiling, pro
 def sum_splits_(
     grad_q: Tensor, kernel: object, tiling: AttentionTiling, problem: Problem, *others: object
 ) -> None:
-    """Run a kernel that gives each split's share of `grad_q`, which `empty_heads` made, and add the shares."""
+    """Run a kernel that gives each split's share of `grad_q`, and add the shares."""
     if tiling.splits == 1:
         launch_attention(kernel, tiling, problem, grad_q, *others, 1)
         return
     total = grad_q.transpose(1, 2)
     partials = total.new_empty((tiling.splits, *total.shape), dtype=torch.float32)
     launch_attention(kernel, tiling, problem, partials.flatten(0, 1).transpose(1, 2), *others, tiling.splits)
-    add_partials(total, partials)
+    if total.is_contiguous():
+        add_partials(total, partials)
+    else:
+        total.copy_(add_partials(total.new_empty(total.shape), partials))

@@ -18,6 +18,15 @@ from lecture_code.kernels.support import rough_tanh
 
 
 @triton.jit
+def quick_normal_cdf(z: tl.tensor) -> tl.tensor:
+    """Φ(z) to within 1e-6, in a third of the instructions of `tl.erf`. The polynomial is a fit to log₂ Φ(-|z|)."""
+    a = tl.abs(z)
+    high = 0.0082429764 + a * (-8.5257367e-4 + a * (5.0632927e-5 + a * -1.2457143e-6))
+    tail = tl.exp2(-1.0 + a * (-1.1511585 + a * (-0.45879966 + a * (-0.053518161 + a * high))))
+    return tl.where(z < 0, tail, 1 - tail)
+
+
+@triton.jit
 def store_epilogue(
     z: tl.tensor, top: tl.tensor, left: tl.tensor, out: tl.tensor_descriptor, z_out: tl.tensor_descriptor,
     residual: tl.tensor_descriptor, dropout: tl.tuple, gain: tl.tensor, ACTIVATION: tl.constexpr,
@@ -27,6 +36,8 @@ def store_epilogue(
         z_out.store([top, left], z.to(z_out.dtype))
     if ACTIVATION == "gelu":  # The tensor cores idle meanwhile, so an exp and a division would cost a sixth.
         z = 0.5 * z + 0.5 * z * rough_tanh(z * (0.7978845608028654 + 0.035677408136300125 * z * z))
+    elif ACTIVATION == "gelu_exact":
+        z *= quick_normal_cdf(z)
     else:
         z = activate(z, ACTIVATION)
     if dropout is not None:

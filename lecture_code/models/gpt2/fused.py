@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lecture_code import kernels
 from lecture_code.kernels.parts.dispatch import needs_grad
 from lecture_code.kernels.parts.indices import check_range_on_cpu
+from lecture_code.kernels.parts.joined_attention import joined_attention
 from lecture_code.kernels.parts.pre_norm import pre_norm
 from lecture_code.models.gpt2.cache import KVCache
 from lecture_code.models.gpt2.eager import MLP, Attention, Block, Transformer, is_plain_table
@@ -27,8 +28,7 @@ def fused_block(block: Block, x: Tensor, cache: KVCache | None = None) -> Tensor
         return block(x, cache)
     dropout_p = _dropout_p(block)
     normed, x = _branch(block.ln_1, x, attn.c_attn)
-    q, k, v = attn.split(_project(attn.c_attn, normed), cache)
-    mixed = kernels.attention(q, k, v, causal=True, dropout_p=_dropout_p(attn))
+    mixed = _attend(attn, _project(attn.c_attn, normed), cache)
     x = _project(attn.c_proj, mixed.transpose(1, 2).flatten(2), dropout_p=dropout_p, residual=x)
     normed, x = _branch(block.ln_2, x, mlp.c_fc)
     hidden = _project(mlp.c_fc, normed, activation="gelu")
@@ -62,6 +62,13 @@ def fused_loss(hidden: Tensor, embedding: Tensor, target: Tensor, label_smoothin
 
 def _dropout_p(module: Any) -> float:
     return module.dropout_p if module.training else 0.0
+
+
+def _attend(attn: Attention, qkv: Tensor, cache: KVCache | None) -> Tensor:
+    if cache is None and needs_grad(qkv):
+        heads = 3, attn.heads, qkv.shape[-1] // (3 * attn.heads)
+        return joined_attention(qkv.unflatten(-1, heads), _dropout_p(attn))
+    return kernels.attention(*attn.split(qkv, cache), causal=True, dropout_p=_dropout_p(attn))
 
 
 def _is_plain_norm(norm: nn.LayerNorm) -> bool:

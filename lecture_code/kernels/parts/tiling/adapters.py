@@ -25,6 +25,11 @@ def stacking_pays(x: Tensor) -> bool:
     return card.interpreted or x.nbytes >= 100_000 * card.sms
 
 
+def cublas_takes_low(gemm: Gemm) -> bool:
+    """Splitting float32 for the tensor cores is slow where each number has a load of its own, and the rank is high."""
+    return gemm.precision == "bf16x6" and gemm.vector_bytes < 16 and gemm.N > 32 and gemm.ns >= 5000
+
+
 def thin_tilings(gemms: list[Gemm], plain_rows: bool) -> list[Tiling]:
     """Thin products that share a launch. All are split alike, as if they were one product."""
     longest = max(gemms, key=lambda gemm: gemm.K)

@@ -350,4 +350,4 @@ def cublas_pays(gemm: Gemm, tiling: Tiling) -> bool:
     if not (gemm.tma and gemm.precision == "half" and arithmetic_bound and tiling.parts == 1):
         return False
     waves = cdiv(tiling.tiles, gemm.card.sms)
-    return waves > 1 if tiling.n == 128 else tiling.tiles < 0.7 * waves * gemm.card.sms
+    return waves > 1 if tiling.n == 128 else tiling.tiles < 0.75 * waves * gemm.card.sms

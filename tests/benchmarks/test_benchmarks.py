@@ -39,6 +39,7 @@ def test_every_case_has_a_result_and_the_docs_show_them(stored):
         course_path("docs", "benchmarks.md"),
         course_path("docs", "llama.md"),
         course_path("docs", "decoding.md"),
+        course_path("docs", "tensor_cores.md"),
     ):
         text = page.read_text(encoding="utf-8")
         assert "<!-- table:" in text

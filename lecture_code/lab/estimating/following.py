@@ -18,7 +18,10 @@ from lecture_code.lab.fusion.graph import View
 from lecture_code.lab.fusion.recording import TraceError
 from lecture_code.lab.tracing import pretending, triton_hooks
 
-_GET_THE_TRUTH = "torch.", "triton.", "lecture_code.lab.", "lecture_code.kernels.support."
+_GET_THE_TRUTH = (
+    "torch.", "triton.", "lecture_code.lab.", "lecture_code.kernels.support.",
+    "lecture_code.kernels.parts.hopper_pipeline.",  # Its warp specialisation could not be estimated.
+)  # fmt: skip
 _ZEROS = "new_zeros", "zeros_like", "new_empty", "empty_like"
 
 

@@ -166,6 +166,13 @@ def test_the_packages_operations_take_the_cards_tiles(monkeypatch):
     assert found.kernels[0].programs == lab.watch(kernels.rms_norm, x, weight).launches[0].grid[0] == 64
 
 
+def test_long_attention_is_estimated_by_its_plain_kernel():
+    x = torch.empty(32, 12, 1024, 64, dtype=torch.float16, device="meta")
+    assert [kernel.name for kernel in lab.estimate(kernels.attention, x, x, x).kernels] == [
+        "attention_kernel"
+    ]
+
+
 def test_an_optimiser_follows_its_table_of_pointers_and_is_left_alone():
     weights = [torch.nn.Parameter(torch.zeros(2**20)) for _ in range(3)]
     for weight in weights:

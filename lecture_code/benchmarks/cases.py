@@ -156,9 +156,7 @@ def select(names: Sequence[str]) -> list[Case | StepCase]:
 def select_for(device: torch.device, names: Sequence[str]) -> list[Case | StepCase]:
     """As `select`. A case that this card cannot run is left out, or refused if it was asked for."""
     chosen = select(names)
-    beyond = [
-        case for case in chosen if isinstance(case, Case) and case.needs_hopper and not runs_hopper(device)
-    ]
+    beyond = [] if runs_hopper(device) else [case for case in chosen if case in matmul_cases.CASES]
     if names and beyond:
         raise ValueError(f"{beyond[0].name} needs a Hopper card, such as an H100")
     return [case for case in chosen if case not in beyond]

@@ -22,7 +22,6 @@ def _matmul(side: int, ours: dict[str, Operation]) -> Case:
         ours=ours,
         sources=package_files("cuda/tensor_cores/hopper.py", "cuda/tensor_cores/mma.py"),
         dtype=torch.bfloat16,
-        needs_hopper=True,
     )
 
 

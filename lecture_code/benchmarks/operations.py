@@ -38,7 +38,6 @@ class Case:
     backward: bool = False  # Then a call also takes the gradient of every floating-point input.
     # More peers. One that cannot run is left out.
     rivals: Mapping[str, Operation] = field(default_factory=dict)
-    needs_hopper: bool = False
 
     @property
     def code(self) -> list[object]:

@@ -28,7 +28,7 @@ def main():
     ratios = collections.defaultdict(list)
     for case in CASES:
         path = course_path("data", "benchmarks") / f"{case.name}.json"
-        if not isinstance(case, Case) or case.timer == "wall" or case.needs_hopper or not path.exists():
+        if not isinstance(case, Case) or case.timer == "wall" or case.group == "matmul" or not path.exists():
             continue
         result = json.loads(path.read_text())
         for name, contender in {"eager": case.eager, **case.ours}.items():

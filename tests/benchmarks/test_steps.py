@@ -60,7 +60,7 @@ def test_they_can_be_chosen_and_have_sources():
     assert [case.name for case in cases.select(["dlrm"])] == ["dlrm_65536", "dlrm_2048", "dlrm_128"]
     for case in cases.ALL_CASES:
         used = dependencies.definitions_used(fingerprint._gathered(case.code)[1])
-        assert any("@triton.jit" in text for text in used.values()), case.name
+        assert any("@triton.jit" in text or "@gluon.jit" in text for text in used.values()), case.name
     with pytest.raises(FileNotFoundError, match="renamed"):
         steps.package_files("kernels/linear.py", "kernels/renamed.py")
 

@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 import sys
+import types
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lecture_code import hardware, kernels
+from lecture_code import export, hardware, kernels
 from lecture_code.cuda.tensor_cores import runs_hopper
 from lecture_code.kernels import support
 from lecture_code.kernels.parts import (
@@ -184,3 +185,17 @@ def test_a_full_card_gives_the_same_bits_by_a_plan_and_in_a_graph(shape, causal)
     graph.replay()
     assert_same_bits(out, expected)
     assert_same_bits(torch.compile(op.__call__, fullgraph=True)(tensors), expected)
+
+
+@pytest.mark.gpu
+@on_the_card
+def test_the_export_has_them_too(tmp_path):
+    (path := tmp_path / "copied_attention.py").write_text(export.full_source("attention"), encoding="utf-8")
+    copy = types.ModuleType("copied_attention")
+    exec(compile(path.read_bytes(), path, "exec"), vars(copy))
+    op, tensors = dense(causal=True), draw((11, 12), 1024, 1024, 64, hardware.device(), torch.bfloat16)
+    grad_out = upstream_gradient(op, tensors)
+    with mock.patch.object(copy, "hopper_keys_", wraps=copy.hopper_keys_) as launcher:
+        found = gradients(dense(copy.attention, causal=True), tensors, grad_out)
+    assert launcher.called
+    assert_same_bits(found, gradients(op, tensors, grad_out))

@@ -29,7 +29,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         ("8B", (128256, 4096, 14336, 32, 32, 8), False),  # Llama 3's
     ]
 }
-# At the usual 0.02, so many wide layers of random weights amplify rounding until no two contenders' gradients agree.
+# At the usual 0.02, so many wide layers of random weights amplify rounding until the baselines' gradients disagree.
 SHAPES["8B"]["initializer_range"] = 0.0075  # A layer then has the gain that it has in the 135M model.
 Shape = Mapping[str, Any]
 LossOf = Callable[[Tensor], Tensor]

@@ -104,7 +104,8 @@ def times_table(results: Sequence[Result]) -> str:
 def memory_table(results: Sequence[Result]) -> str:
     """Peak memory in MiB, of the cases that have it."""
     rows = [
-        {"case": result.title} | {name: round(size / 2**20) for name, size in result.peak_bytes.items()}
+        {"case": result.title + _TIMERS.get(result.timer, "")}
+        | {name: round(size / 2**20) for name, size in result.peak_bytes.items()}
         for result in in_order(results)
         if result.peak_bytes
     ]
@@ -160,8 +161,8 @@ def provenance(results: Sequence[Result]) -> str:
     )
     rows = [dict(zip(("card", "versions", "dtype", "date"), origin, strict=True)) for origin in origins]
     stale = [
-        {"measured with other code": r.title}
-        for r in results
+        {"measured with other code": r.title + _TIMERS.get(r.timer, "")}
+        for r in in_order(results)
         if fingerprint(code.get(r.case, ())) != r.code_hash
     ]
     return "\n\n".join(markdown_table(table) for table in (rows, stale, _left_out(results)) if table)

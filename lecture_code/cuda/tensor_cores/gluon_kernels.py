@@ -10,6 +10,9 @@ stores nothing there. Turn `t` of a program's loops uses stage `t % STAGES` of t
 
 One thread starts a copy, or arrives at an mbarrier, for all the warps of its partition. Triton's releases differ in
 where they make the other warps catch up first, so every `sync_warps()` that is needed is written out.
+
+Triton 3.9 calls the two TMA copies `async_load` and `async_store`. `kernels/parts/hopper_pipeline.py` keeps the long
+names working there.
 """
 
 from typing import TypeAlias

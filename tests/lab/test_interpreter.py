@@ -333,3 +333,16 @@ def test_programs_may_store_one_value_and_read_it_back():
         UndefinedBehaviour, match=r"program \(0, 0, 0\) and program \(2, 0, 0\) both store .*\n.*store"
     ):
         lab.watch(launch, 7, 7, 8)
+
+
+def test_a_helpers_keyword_only_default_holds():
+    @triton.jit
+    def shifted(x, *, by=3):
+        return x + by
+
+    @triton.jit
+    def kernel(x_ptr):
+        tl.store(x_ptr, shifted(tl.load(x_ptr)) * shifted(0, by=2))
+
+    kernel[(1,)](x := torch.ones(1))
+    assert x.item() == 8

@@ -98,6 +98,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "fmul": np.multiply,
     "fdiv": np.divide,
     "precise_divf": np.divide,
+    "approx_divf": np.divide,
     "frem": floats.remainder,
     "fneg": np.negative,
     "fabs": np.abs,

@@ -79,6 +79,9 @@ class Builder(Effects):
     def get_block_ty(self, element: Any, shape: Any) -> BlockType:
         return BlockType(element, tuple(shape))
 
+    def get_cache_policy(self, *_: Any) -> None:
+        """There is no cache here."""
+
     def get_null_value(self, dtype: np.dtype) -> Array:
         return np.zeros((), dtype)
 
@@ -93,6 +96,11 @@ class Builder(Effects):
 
     def create_barrier(self) -> None:
         """A program's lanes are always in step here."""
+
+    def create_grid_dependency_wait(self) -> None:
+        """Launches never overlap here."""
+
+    create_grid_dependency_launch_dependents = create_grid_dependency_wait
 
     def create_make_range(self, _kind: Any, start: int, end: int) -> Array:
         return np.arange(start, end, dtype=np.int32)

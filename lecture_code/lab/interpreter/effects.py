@@ -34,24 +34,17 @@ class Effects(abc.ABC):
 
     # ---- Memory ----
 
-    def create_load(self, pointers: Pointers, cache: Any, eviction: Any, volatile: bool) -> Array:
-        return self.create_masked_load(pointers, None, None, cache, eviction, volatile)
+    def create_load(self, pointers: Pointers, *hints: Any) -> Array:
+        return self.create_masked_load(pointers, None, None, *hints)
 
-    def create_masked_load(
-        self,
-        pointers: Any,
-        mask: Any,
-        other: Any,
-        _cache: Any = None,
-        _eviction: Any = None,
-        volatile: bool = False,
-    ) -> Any:
+    def create_masked_load(self, pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+        """The last hint says whether it is volatile. How many come before it depends on Triton's version."""
         if type(other) is Guesses:
             return undefined.on_both(lambda other: self.create_masked_load(pointers, mask, other))(other)
         pointers, mask = self._defined("a load uses", pointers, mask)
         unset = self.observer.unset if self.observer.unset and pointers.element.kind != "i" else 0
         values = self.memory.load(pointers, mask, unset if other is None else other)
-        if volatile:
+        if hints and hints[-1]:
             self.memory.races.take_turns = True
             self._looked(pointers, values)
         if mask is None:
@@ -78,6 +71,11 @@ class Effects(abc.ABC):
 
     def create_atomic_cas(self, pointers: Any, expected: Any, values: Any, *_: Any) -> Array:
         return self._atomic("CAS", pointers, None, expected, values)
+
+    def create_atomic_load(self, *_: Any) -> None:
+        raise CpuCannotRun("tl.atomic_load, tl.atomic_store or tl.atomic_poll")
+
+    create_atomic_store = create_atomic_poll = create_atomic_load
 
     def _atomic(self, name: str, *operands: Any) -> Array:
         pointers, *rest = self._defined("an atomic uses", *operands)

@@ -137,7 +137,11 @@ def rewritten(kernel: Any, language: Any) -> Callable[..., Any]:
     inner = _only_code(outer, definition.name)
     closure = tuple(cells[name] for name in inner.co_freevars)
     defaults = language.plain(function.__defaults__)
-    return types.FunctionType(inner, function.__globals__, definition.name, defaults, closure)
+    copy = types.FunctionType(inner, function.__globals__, definition.name, defaults, closure)
+    copy.__kwdefaults__ = {
+        name: language.plain(each) for name, each in (function.__kwdefaults__ or {}).items()
+    }
+    return copy
 
 
 def rewritten_expression(text: str) -> str:

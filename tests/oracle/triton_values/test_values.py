@@ -51,6 +51,12 @@ CANNOT_RUN = {
     "globaltimer": "tl.extra.cuda.globaltimer()",
     "smid": "tl.extra.cuda.smid()",
 }
+if hasattr(tl, "atomic_load"):  # From Triton 3.9 on.
+    CANNOT_RUN |= {
+        "atomic_load": "tl.atomic_load(X)",
+        "atomic_store": "tl.atomic_store(X, 1)",
+        "atomic_poll": "tl.atomic_poll(X, 1)",
+    }
 # Triton has them for AMD's cards alone, so that neither an H100 nor the CPU takes them.
 NOT_ON_NVIDIA = {
     "float8e4b8": "x.to(tl.float32).to(tl.float8e4b8)",

@@ -45,6 +45,8 @@ def setup(seed: int = 0, needs_triton: bool = False) -> torch.device:
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     # PEFT says this of Colab's torchao, which no lesson uses.
     warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
+    # Triton 3.9 announces a later release's default at the first launch.
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION is unset")
     shell: Any = get_ipython()
     if shell:
         cuda_magic.register(shell)

@@ -98,6 +98,16 @@ def _interpreter_fix_loop_bounds(interpreter: Any, builder: Any) -> Patches:
     yield interpreter, "_patch_lang_tensor", patch_tensor_and_index
 
 
+def _interpreter_fix_scalar_masks(interpreter: Any, builder: Any) -> Patches:
+    """A comparison keeps the type of its operands. Spread over a tile, it is no mask that Triton 3.9 would take."""
+    splat = builder.create_splat
+
+    def spread(kind: Any, x: Any) -> Any:
+        return splat(kind, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
+
+    yield builder, "create_splat", spread
+
+
 def _interpreter_fix_assembly(interpreter: Any, builder: Any) -> Patches:
     import numpy as np
 

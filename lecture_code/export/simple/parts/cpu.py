@@ -26,9 +26,14 @@ def allow_cpu(kernels: Sequence[Any], fixes: Sequence[Callable[..., None]] = ())
         def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:  # One jit function calls another.
             return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
+        def splat(kind: Any, x: Any, own: Any = interpreter.interpreter_builder.create_splat) -> Any:
+            """In Triton 3.9, a scalar comparison would otherwise make a mask of its operands' type."""
+            return own(kind, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
+
         patches = interpreter._patch_lang(tl.sum.fn)  # Triton's own jit functions are interpreted too.
         try:
             patches.set_attr(triton.JITFunction, "__call__", call)
+            patches.set_attr(interpreter.interpreter_builder, "create_splat", splat)
             for fix in fixes:
                 fix(interpreter, patches)
             with np.errstate(all="ignore"):

@@ -22,9 +22,8 @@ from lecture_code.kernels.support import next_power_of_2
 Described: TypeAlias = gluon_tma.tensor_descriptor
 Shared: TypeAlias = gl.shared_memory_descriptor
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # Its name in Triton 3.6.
-if hasattr(
-    gluon_tma, "async_load"
-):  # Triton 3.6 has only the long names, and in 3.9 those only raise an error.
+# Triton 3.6 has only the long names, and in 3.9 those only raise an error.
+if hasattr(gluon_tma, "async_load"):
     vars(gluon_tma).update(
         async_copy_global_to_shared=gluon_tma.async_load, async_copy_shared_to_global=gluon_tma.async_store
     )

@@ -15,9 +15,7 @@ def allow_cpu(kernels: Sequence[Any], fixes: Sequence[Callable[..., None]] = ())
             return type(kernel).run(kernel, *args, **options)
         if any(getattr(arg, "dtype", None) == torch.bfloat16 for arg in args):
             raise TypeError("on the CPU use float32 or float16: Triton's interpreter gets bfloat16 wrong")
-        if getattr(
-            kernel, "runs_on_cpu", False
-        ):  # After the course's `lab.setup()`, which has a better interpreter.
+        if getattr(kernel, "runs_on_cpu", False):  # After `lab.setup()`, which has a better interpreter.
             return type(kernel).run(kernel, *args, **options)
         import numpy as np
         from triton.compiler import code_generator  # noqa: F401 - Imported later, it would keep a patched `min`.

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import peft
 import pytest
@@ -13,7 +14,9 @@ from torch import nn
 
 from lecture_code import lab
 from lecture_code.models import gpt2, lora
+from lecture_code.models.gpt2 import fused as fused_gpt2
 from lecture_code.models.gpt2.fused import fused_loss
+from tests.promises.test_tracing import transposed
 
 SMALL = gpt2.GPT2Config(
     vocab_size=203, n_positions=160, n_embd=48, n_layer=2, n_head=2,
@@ -60,10 +63,8 @@ def their_results(model, ids, labels):
     loss = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     grads = dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True))
-    transposed = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
-    return {"logits": logits, "loss": loss} | {
-        n: g.T if n.endswith(transposed) else g for n, g in grads.items()
-    }
+    turned = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+    return {"logits": logits, "loss": loss} | {n: g.T if n.endswith(turned) else g for n, g in grads.items()}
 
 
 def our_results(model, ids, labels):
@@ -209,6 +210,55 @@ def test_no_tokens_give_no_logits(fused, shape, device):
 def test_a_block_is_seven_launches_and_pytorch_does_nothing():
     traffic = lab.watch(torch.no_grad()(gpt2.GPT2(SMALL).eval()), tokens("cpu", 2, 9))
     assert [launch.language for launch in traffic.launches] == ["Triton"] * (1 + 2 * 7 + 2)
+
+
+def gradients_of(model, ids, **options):
+    torch.manual_seed(5)
+    return torch.autograd.grad(model.loss(ids), list(model.parameters()), **options)
+
+
+def by_operations():
+    return mock.patch.object(fused_gpt2, "whole_block", return_value=None)
+
+
+@pytest.mark.parametrize("shape", [(2, 19), (1, 2)], ids=str)
+def test_a_whole_block_has_its_operations_gradients_and_masks(shape, device):
+    config = dataclasses.replace(SMALL, attn_pdrop=0.2, resid_pdrop=0.3)
+    model, ids = randomised(gpt2.GPT2(config)).to(device).train(), tokens(device, *shape)
+    x = torch.randn(*shape, config.n_embd, device=device)
+    assert fused_gpt2.fused_block(model.transformer.h[0], x).add_(0).grad_fn.next_functions[0][
+        0
+    ].__class__.__name__ == ("WholeBlockBackward")
+    with by_operations():
+        expected = gradients_of(model, ids)
+    for _ in range(2):  # On a GPU, the second follows the plans.
+        torch.testing.assert_close(gradients_of(model, ids), expected, rtol=1e-4, atol=1e-5)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, transposed):
+        torch.testing.assert_close(gradients_of(model, ids), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_whole_block_may_be_recorded_but_has_no_second_derivative(device):
+    model, ids = randomised(gpt2.GPT2(SMALL)).to(device), tokens(device, 1, 5)
+    weight = model.transformer.h[-1].mlp.c_fc.weight
+    torch.testing.assert_close(gradients_of(model, ids, create_graph=True), gradients_of(model, ids))
+    x = torch.randn(1, 5, SMALL.n_embd, device=device)
+    (grad,) = torch.autograd.grad(
+        fused_gpt2.fused_block(model.transformer.h[-1], x).sum(), weight, create_graph=True
+    )
+    with pytest.raises(NotImplementedError, match="fused = False"):
+        grad.square().sum().backward()
+
+
+@pytest.mark.parametrize("name", ["ln_1", "attn.c_proj", "mlp.c_fc"])
+def test_a_partly_frozen_block_trains_the_rest(name, device):
+    model, ids = randomised(gpt2.GPT2(SMALL)).to(device), tokens(device, 1, 5)
+    expected = dict(zip(model.parameters(), gradients_of(model, ids), strict=True))
+    model.transformer.h[0].get_submodule(name).requires_grad_(False)
+    model.loss(ids).backward()
+    for parameter, grad in expected.items():
+        torch.testing.assert_close(
+            parameter.grad, grad if parameter.requires_grad else None, rtol=1e-4, atol=1e-5
+        )
 
 
 @both_ways

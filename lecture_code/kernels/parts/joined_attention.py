@@ -15,24 +15,24 @@ from lecture_code.kernels.parts.dropout import check_dropout, draw_seed
 from lecture_code.kernels.support import check_tensors
 
 
-def _split_heads(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def split_heads(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
     return q, k, v
 
 
 @opaque(lambda qkv, *_: qkv.new_empty(qkv.shape))
-def _joined_gradient(
+def joined_gradient(
     qkv: Tensor, seed: Tensor | None, out: Tensor, lse: Tensor, grad_out: Tensor, dropout_p: float
 ) -> Tensor:
-    grad, problem = qkv.new_empty(qkv.shape), Problem(*_split_heads(qkv), seed, dropout_p, causal=True)
-    _gradients_(*_split_heads(grad), as_saved(out, lse, grad_out), problem)
+    grad, problem = qkv.new_empty(qkv.shape), Problem(*split_heads(qkv), seed, dropout_p, causal=True)
+    _gradients_(*split_heads(grad), as_saved(out, lse, grad_out), problem)
     return grad
 
 
 class JoinedAttention(FusedFunction):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, seed: Tensor | None, dropout_p: float) -> Tensor:
-        out, lse = _forward(*_split_heads(qkv), seed, None, dropout_p, True, None, None, True)
+        out, lse = _forward(*split_heads(qkv), seed, None, dropout_p, True, None, None, True)
         ctx.save_for_backward(qkv, seed, out, lse)
         ctx.dropout_p = dropout_p
         return out
@@ -40,7 +40,7 @@ class JoinedAttention(FusedFunction):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         arguments: tuple[Any, ...] = *ctx.saved_tensors, grad_out, ctx.dropout_p
-        return _joined_gradient(*arguments), None, None
+        return joined_gradient(*arguments), None, None
 
 
 def joined_attention(qkv: Tensor, dropout_p: float) -> Tensor:

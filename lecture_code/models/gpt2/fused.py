@@ -16,6 +16,7 @@ from lecture_code.kernels.parts.joined_attention import joined_attention
 from lecture_code.kernels.parts.pre_norm import pre_norm
 from lecture_code.models.gpt2.cache import KVCache
 from lecture_code.models.gpt2.eager import MLP, Attention, Block, Transformer, is_plain_table
+from lecture_code.models.gpt2.whole_block import Options, whole_block
 from lecture_code.models.lora import LoRALinear
 from lecture_code.models.stock import is_stock
 
@@ -27,6 +28,8 @@ def fused_block(block: Block, x: Tensor, cache: KVCache | None = None) -> Tensor
     ):
         return block(x, cache)
     dropout_p = _dropout_p(block)
+    if cache is None and torch.is_grad_enabled() and (out := _trained_block(block, x)) is not None:
+        return out
     normed, x = _branch(block.ln_1, x, attn.c_attn)
     mixed = _attend(attn, _project(attn.c_attn, normed), cache)
     x = _project(attn.c_proj, mixed.transpose(1, 2).flatten(2), dropout_p=dropout_p, residual=x)
@@ -62,6 +65,21 @@ def fused_loss(hidden: Tensor, embedding: Tensor, target: Tensor, label_smoothin
 
 def _dropout_p(module: Any) -> float:
     return module.dropout_p if module.training else 0.0
+
+
+def _trained_block(block: Block, x: Tensor) -> Tensor | None:
+    """The same kernels with less work for the host, if all the block's layers are ours."""
+    attn, mlp, ln_1, ln_2 = block.attn, block.mlp, block.ln_1, block.ln_2
+    first, second = [attn.c_attn, attn.c_proj], [mlp.c_fc, mlp.c_proj]
+    if not (
+        _is_plain_norm(ln_1)
+        and _is_plain_norm(ln_2)
+        and all(is_stock(each, nn.Linear) for each in first + second)
+    ):
+        return None
+    layers: list[Any] = [ln_1, *first, ln_2, *second]
+    options = Options(attn.heads, ln_1.eps, ln_2.eps, _dropout_p(attn), _dropout_p(block))
+    return whole_block(x, [tensor for layer in layers for tensor in (layer.weight, layer.bias)], options)
 
 
 def _attend(attn: Attention, qkv: Tensor, cache: KVCache | None) -> Tensor:

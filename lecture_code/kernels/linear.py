@@ -22,6 +22,7 @@ from torch import Tensor
 from lecture_code.kernels.bias_act import bias_act_reference
 from lecture_code.kernels.parts.activation_backward import activation_backward
 from lecture_code.kernels.parts.activations import activate, check_activation
+from lecture_code.kernels.parts.cublas import compact, product
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import (
     Dropout,
@@ -194,6 +195,7 @@ def _unfused_(
 ) -> None:  # fmt: skip
     if z is None:
         z = out if out.dtype == x.dtype else x.new_empty(out.shape)
+    x, weight_t = compact(x), compact(weight_t)
     if bias is None:
         torch.mm(x, weight_t, out=z)
     else:
@@ -211,7 +213,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """A product of the backward pass. It has no epilogue, so it is ours only where cuBLAS is slow."""
     M, N = len(a), b.shape[1]
     if not beats_cublas(gemm_of(a, b, M, N)):
-        return torch.mm(a, b)
+        return product(a, b)
     _linear_(out := a.new_empty(M, N), None, a, b, None, None, None, 1.0, None)
     return out
 

@@ -25,12 +25,12 @@ from lecture_code.kernels.cross_entropy import (
     reduce_losses_kernel,
     store_logits_gradient,
 )
+from lecture_code.kernels.parts.cublas import product_into
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_indices, check_range_on_cpu
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
 from lecture_code.kernels.parts.online_softmax import quick_exp
 from lecture_code.kernels.parts.spans import load_per_row, pointers_at
-from lecture_code.kernels.parts.tiling import card_of
 from lecture_code.kernels.parts.tiling.chunks import chunk_tokens, class_spans
 from lecture_code.kernels.parts.tiling.rows import chunk_logits_tile, pointwise_tile
 from lecture_code.kernels.support import (
@@ -135,20 +135,6 @@ def _gain(dtype: torch.dtype) -> float:
     return FLOAT16_GAIN if dtype == torch.float16 else 1.0
 
 
-def _product_into(out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None:
-    """out = a @ b, or out += a @ b. `out` may be float32 where the operands have 16 bits."""
-    options: dict[str, Any] = {"out": out}
-    if out.dtype != a.dtype:
-        if a.is_cuda and card_of(a).arch >= (80 if a.dtype == torch.bfloat16 else 70):
-            options["out_dtype"] = out.dtype
-        else:  # PyTorch has no such matmul here.
-            a, b = a.float(), b.float()
-    if adds:
-        torch.addmm(out, a, b, **options)
-    else:
-        torch.mm(a, b, **options)
-
-
 def _walk_chunks(
     hidden: Tensor, weight: Tensor, target: Tensor, dtype: torch.dtype, smoothing: float, ignore_index: int,
     *, losses: Tensor | None = None, grad_hidden: Tensor | None = None, grad_weight: Tensor | None = None,
@@ -169,7 +155,7 @@ def _walk_chunks(
         chunk, padded = slice(start, start + size), buffer[: tokens - start]
         tile = chunk_logits_tile(padded)
         for span in spans:
-            _product_into(padded[:, span], hidden[chunk], weight[span].T)
+            product_into(padded[:, span], hidden[chunk], weight[span].T)
         launch(
             chunk_loss_kernel, tile.down, as_matrix(padded), classes, None if losses is None else losses[chunk],
             target[chunk], None if grad_losses is None else grad_losses[chunk], gain, ignore_index, smoothing or None,
@@ -178,9 +164,9 @@ def _walk_chunks(
         )  # fmt: skip
         for span in spans:
             if grad_hidden is not None:
-                _product_into(grad_hidden[chunk], padded[:, span], weight[span], adds=span.start > 0)
+                product_into(grad_hidden[chunk], padded[:, span], weight[span], adds=span.start > 0)
             if grad_weight is not None:
-                _product_into(grad_weight[span], padded[:, span].T, hidden[chunk], adds=start > 0)
+                product_into(grad_weight[span], padded[:, span].T, hidden[chunk], adds=start > 0)
 
 
 def _weight_sum_dtype(weight: Tensor, tokens: int, dtype: torch.dtype) -> torch.dtype:

@@ -25,6 +25,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.cublas import compact, product
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import (
     Dropout,
@@ -208,7 +209,7 @@ def _adapted_layer_(
             finish_lora_kernel, cdiv(M, 64) * cdiv(N, 64), as_operand(out), None, 0, *adapter,
             BLOCK=64, PRECISION=gemm.precision,
         )  # fmt: skip
-        out.addmm_(x, weight)
+        out.addmm_(compact(x), compact(weight))
     elif tiling.parts > 1:
         launch(
             finish_lora_kernel, cdiv(M, 32) * cdiv(N, 32), as_operand(out), partial_products(x, weight, gemm, tiling),
@@ -336,7 +337,7 @@ class LoraLinear(FusedFunction):
             grad_a, grad_b = _split_adapter(grads, lora_a.shape[0], x.shape[-1], weight.shape[0])
         return (
             grad_x if needs_x else None,
-            flatten_rows(grad_out).T @ flatten_rows(x) if needs_weight else None,  # W is frozen as a rule.
+            product(flatten_rows(grad_out).T, flatten_rows(x)) if needs_weight else None,  # W is frozen as a rule.
             flatten_rows(grad_out).sum(0) if needs_bias else None,
             grad_a if needs_a else None,
             grad_b if needs_b else None,

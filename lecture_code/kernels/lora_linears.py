@@ -36,6 +36,7 @@ from lecture_code.kernels.parts.adapters import (
     low_gradient,
     low_of,
 )
+from lecture_code.kernels.parts.cublas import compact, product
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.dropout import Dropout, check_dropout, is_kept
 from lecture_code.kernels.parts.matmul import (
@@ -162,9 +163,9 @@ def _store_sums(sums: list[Sum]) -> None:
     for each in [] if fused else sums:
         for place, (a, b) in enumerate(each.products):
             if place or any(each is started for started in ours):
-                each.out.addmm_(a, b)
+                each.out.addmm_(compact(a), compact(b))
             else:
-                torch.mm(a, b, out=each.out)
+                torch.mm(compact(a), compact(b), out=each.out)
 
 
 def _described(total: Sum, with_products: bool) -> tuple[Any, ...]:
@@ -322,7 +323,7 @@ class LoraLinears(FusedFunction):
         pairs, grads = zip(found[: len(found) // 2], found[len(found) // 2 :], strict=True), list[Any]()
         for layer, need, grad_out in zip(layers, needs, grad_outs, strict=True):
             grads += (
-                flatten_rows(grad_out).T @ flatten_rows(x) if need.weight else None,  # W is frozen as a rule.
+                product(flatten_rows(grad_out).T, flatten_rows(x)) if need.weight else None,  # As a rule, W is frozen.
                 flatten_rows(grad_out).sum(0) if need.bias else None,
                 *(next(pairs) if for_adapters and layer.lora_a is not None else (None, None)),
                 None, None,

@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.parts.activations import relu
+from lecture_code.kernels.parts.cublas import compact
 from lecture_code.kernels.parts.dispatch import FusedFunction, needs_grad, opaque, planned, record
 from lecture_code.kernels.parts.matmul import add_dot, cast_operands
 from lecture_code.kernels.parts.operands import uses_tf32
@@ -224,7 +225,7 @@ def _layer_backward(
     grad_z: Tensor, x: Tensor, parameters: tuple[Any, ...], scale: float, needed: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of x, W, the bias, A and B. A frozen W is spared its matmul, the largest of them."""
-    weight, _, lora_a, lora_b = parameters
+    grad_z, x, weight, lora_a, lora_b = map(compact, (grad_z, x, parameters[0], *parameters[2:]))
     grad_low = scale * (grad_z @ lora_b)
     return (
         torch.addmm(grad_low @ lora_a, grad_z, weight) if needed[0] else None,

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lecture_code.kernels.parts.cublas import compact
 from lecture_code.kernels.parts.dispatch import opaque, planned
 from lecture_code.kernels.parts.inference import refuse_gradient
 from lecture_code.kernels.parts.matmul import (
@@ -168,9 +169,9 @@ def _forward(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor, bias: T
             dequantize_kernel, tile.programs, as_matrix(whole), weight, BLOCK_N=tile.rows, CHUNKS=tile.cols
         )
         if bias is None:
-            torch.mm(x, whole.T, out=out)
+            torch.mm(compact(x), whole.T, out=out)
         else:
-            torch.addmm(bias, x, whole.T, out=out)
+            torch.addmm(bias, compact(x), whole.T, out=out)
     else:
         tiling = quantized_tiling(gemm, chunk_size)
         partials = new_partials(out, tiling.parts)

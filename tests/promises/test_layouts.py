@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.promises.checks import (
     assert_right,
@@ -86,15 +87,43 @@ def test_the_gradient_of_a_sum(op, device):
     check_gradients(op, tensors, torch.ones((), device=device).expand_as(op.eager(tensors)))
 
 
+class Moved(torch.autograd.Function):
+    """A copy of x stands in for it. Autograd's own `copy_` into a view would give all the memory a gradient."""
+
+    @staticmethod
+    def forward(ctx, x, copy):
+        return copy.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+class NoFarRowsInMatmuls(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "addmm", "addmm_", "bmm"):
+            assert all(max(x.stride()) < 2**30 for x in args if isinstance(x, torch.Tensor)), function
+        return function(*args, **kwargs or {})
+
+
 @every_operation
 def test_offsets_past_2_to_the_31(op, device):
-    """Three rows, 2³⁰ + 16 elements apart. The CPU maps only the pages that are touched."""
+    """Three rows, 2³⁰ + 16 elements apart. The CPU maps only the pages that are touched.
+
+    cuBLAS crashes on such rows. So eager gets the compact tensor, and we may not hand them on.
+    """
     for cols in {op.shapes[0][1], op.shapes[-1][1]}:
         tensors = op.inputs((3, cols), torch.bfloat16, device)
         x = tensors[op.first]
         memory = torch.empty(2**31 + 32 + x[0].numel(), dtype=torch.bfloat16, device=device)
-        tensors[op.first] = memory.as_strided(x.shape, (2**30 + 16, *x.stride()[1:])).copy_(x)
-        check_values(op, tensors)
+        far = memory.as_strided(x.shape, (2**30 + 16, *x.stride()[1:])).copy_(x)
+
+        def on_far_rows(leaves, far=far):
+            return op(leaves | {op.first: Moved.apply(leaves[op.first], far)})
+
+        with NoFarRowsInMatmuls():
+            check_gradients(op, tensors, function=on_far_rows)
+        assert torch.equal(far, x)
 
 
 @pytest.mark.gpu

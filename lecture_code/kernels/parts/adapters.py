@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.lora_linear import thin_product
+from lecture_code.kernels.parts.cublas import compact
 from lecture_code.kernels.parts.dropout import Dropout, as_dropout, dropout_gain
 from lecture_code.kernels.parts.matmul import Matrix
 from lecture_code.kernels.parts.operands import as_operand, gemm_of
@@ -204,7 +205,9 @@ def low_of(x: Tensor, adapters: Adapters) -> Tensor:
     if len(adapters.stacked) == 1 and cublas_takes_low(gemm_of(x, x, len(x), adapters.rank)):
         a, _, _, factor, dropout = adapters.stacked[0]
         if dropout is None:
-            return x.new_empty(len(x), adapters.rank).addmm_(x, a.to(x.dtype).T, beta=0, alpha=factor)
+            return x.new_empty(len(x), adapters.rank).addmm_(
+                compact(x), compact(a.to(x.dtype).T), beta=0, alpha=factor
+            )
     products = [
         ThinProduct(x, a.T, factor, dropout, ranks.start, (adapters.rank, 1))
         for a, _, ranks, factor, dropout in adapters.stacked

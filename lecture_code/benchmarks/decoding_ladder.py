@@ -74,9 +74,18 @@ def _with_products(model: Any, prompts: Tensor, split_keys: bool = False) -> Ste
     return step
 
 
-def _generates(model: Any, prompts: Tensor, bits: int = 16) -> Step:
-    rounded = model if bits == 16 else steps.quantized(model, bits)
-    return steps.fused(steps.tensors_of(rounded, prompts), steps.prefill_of(model), prompts)
+def _generates(model: Any, prompts: Tensor) -> Step:
+    return steps.fused(steps.tensors_of(model, prompts), steps.prefill_of(model), prompts)
+
+
+def _with_bits(model: Any, bits: int, fused: bool) -> Any:
+    if bits == 16:
+        return model
+    rounded = steps.quantized(model, bits)
+    for module in rounded.modules():
+        if hasattr(module, "packed"):
+            module.fused = fused
+    return rounded
 
 
 class Rung(NamedTuple):
@@ -95,12 +104,12 @@ RUNGS = {
     "+ split keys": Rung(_with_split_keys),
     "+ sampling without a sort": Rung(_with_split_keys, sorts=False),
     "+ early launches: generate": Rung(_generates, sorts=False),
-    "+ 4 bits": Rung(partial(_generates, bits=4), sorts=False, bits=4),
+    "+ 4 bits": Rung(_generates, sorts=False, bits=4),
 }
 
 
 def _measure(rung: Rung, model: Any, prompts: Tensor, tokens: Tensor) -> tuple[float, Tensor]:
-    step = rung.build(model, prompts)
+    step = rung.build(_with_bits(model, rung.bits, fused=True), prompts)
     logits = step(tokens)
     choose = by_sorting if rung.sorts else steps.as_the_loop_chooses(logits, TEMPERATURE, TOP_P)
 
@@ -112,13 +121,19 @@ def _measure(rung: Rung, model: Any, prompts: Tensor, tokens: Tensor) -> tuple[f
 
 @torch.no_grad()
 def climb(shape: Shape, length: int) -> dict[str, dict[str, float]]:
-    """Each rung's "us" a token, the "bytes" that it must read, and its logits' relative "error" from the first's."""
-    model, text = steps.random_llama(shape), draw_text(shape["vocab_size"], 1, length)
-    found, expected = {}, None
+    """Each rung's "us" a token, the "bytes" that it must read, and its logits' relative "error".
+
+    That is from transformers' loop, in eager PyTorch, with the same weights.
+    """
+    model, (prompts, tokens) = steps.random_llama(shape), draw_text(shape["vocab_size"], 1, length)
+    found, expected = {}, {}
     for name, rung in RUNGS.items():
-        us, logits = _measure(rung, model, *text)
-        expected = logits if expected is None else expected
-        error = float((logits - expected).norm() / expected.norm())
+        if rung.bits not in expected:
+            expected[rung.bits] = steps.growing(_with_bits(model, rung.bits, fused=False), prompts)(
+                tokens
+            ).float()
+        us, logits = _measure(rung, model, prompts, tokens)
+        error = float((logits - expected[rung.bits]).norm() / expected[rung.bits].norm())
         found[name] = {"us": us, "bytes": step_bytes(shape, 1, length, rung.bits), "error": error}
     return found
 

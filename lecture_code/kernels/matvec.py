@@ -16,7 +16,8 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.activations import activate
 from lecture_code.kernels.parts.dispatch import opaque, planned
-from lecture_code.kernels.parts.few_tokens import project, tokens_and_tile
+from lecture_code.kernels.parts.early_launch import wait_for_inputs
+from lecture_code.kernels.parts.few_tokens import first_weights, project, tokens_and_tile
 from lecture_code.kernels.parts.inference import refuse_gradient
 from lecture_code.kernels.parts.matmul import as_matrix, check_layer, load_matrix, matmul_dtype, store_matrix
 from lecture_code.kernels.parts.projection import (
@@ -71,10 +72,14 @@ def matvec_kernel(
     for which in tl.static_range(LAYERS):
         if (tile >= 0) & (tile * BLOCK_N < layers[which].rows):
             n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-            z, _ = project(tokens, m, layers[which], n, None, None, BLOCK_K, PRECISION, EARLY)
-            z, col = activate(z, ACTIVATION), left + n[None, :]
-            if residual is not None:
-                z += load_matrix(residual, m, col).to(tl.float32)
+            col = left + n[None, :]
+            first = first_weights(layers[which], n, None, None, BLOCK_K) if BLOCK_M == 1 else None
+            wait_for_inputs(EARLY)
+            added = None if residual is None else load_matrix(residual, m, col)
+            z, _ = project(tokens, m, first, layers[which], n, None, None, BLOCK_K, PRECISION)
+            z = activate(z, ACTIVATION)
+            if added is not None:
+                z += added.to(tl.float32)
             tl.store(
                 out.ptr + m.to(tl.int64) * out.cols + col,
                 z,
@@ -91,7 +96,9 @@ def swiglu_matvec_kernel(
 ) -> None:  # fmt: skip
     m, tile = tokens_and_tile(tokens, BLOCK_M)
     n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    gate, up = project(tokens, m, gate_layer, n, up_layer, n, BLOCK_K, PRECISION, EARLY)
+    first = first_weights(gate_layer, n, up_layer, n, BLOCK_K) if BLOCK_M == 1 else None
+    wait_for_inputs(EARLY)
+    gate, up = project(tokens, m, first, gate_layer, n, up_layer, n, BLOCK_K, PRECISION)
     store_matrix(out, m, n[None, :], gate * tl.sigmoid(gate) * up)
 
 

@@ -16,9 +16,10 @@ import triton.language as tl
 from torch import Tensor
 
 from lecture_code.kernels.matvec import side_by_side, weights_and_tiling
-from lecture_code.kernels.parts.cache_write import as_destinations, locate, store_pairs
+from lecture_code.kernels.parts.cache_write import as_destinations, load_angles, locate, store_pairs
 from lecture_code.kernels.parts.dispatch import opaque, planned
-from lecture_code.kernels.parts.few_tokens import project, tokens_and_tile
+from lecture_code.kernels.parts.early_launch import wait_for_inputs
+from lecture_code.kernels.parts.few_tokens import first_weights, project, tokens_and_tile
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
 from lecture_code.kernels.parts.inference import refuse_gradient
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
@@ -78,16 +79,24 @@ def qkv_matvec_kernel(
     for which in tl.static_range(3):
         pairs = layers[which].rows // HEAD_DIM * HALF
         if (tile >= 0) & (tile * BLOCK_N < pairs):
-            place, pair = locate(positions, destinations[which], m), tile * BLOCK_N + tl.arange(0, BLOCK_N)
-            head, col = pair // HALF, pair % HALF
-            n = head * HEAD_DIM + col
+            pair = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+            n = pair // HALF * HEAD_DIM + pair % HALF
+            head, col = (pair // HALF)[None, :], (pair % HALF)[None, :]
+            tiles = (
+                first_weights(layers[which], n, layers[which], n + HALF, BLOCK_K) if BLOCK_M == 1 else None
+            )
+            place = locate(positions, destinations[which], m)
+            angles = (
+                None
+                if destinations[which].cos is None
+                else load_angles(destinations[which], place, col, HALF)
+            )
+            wait_for_inputs(EARLY)
             first, second = project(
-                tokens, m, layers[which], n, layers[which], n + HALF, BLOCK_K, PRECISION, EARLY
+                tokens, m, tiles, layers[which], n, layers[which], n + HALF, BLOCK_K, PRECISION
             )
             mask = pair[None, :] < pairs
-            store_pairs(
-                destinations[which], place, head[None, :], col[None, :], mask, first, second, HEAD_DIM
-            )
+            store_pairs(destinations[which], place, angles, head, col, mask, first, second, HEAD_DIM)
         tile -= tl.cdiv(pairs, BLOCK_N)
 
 
@@ -115,7 +124,12 @@ def normed_heads_kernel(
                 first *= rstd * tl.load(weight_ptr + col, col < HALF)
                 second *= rstd * tl.load(weight_ptr + HALF + col, col + HALF < HEAD_DIM)
             place = locate(positions, destinations[which], m)
-            store_pairs(destinations[which], place, head, col, mask, first, second, HEAD_DIM)
+            angles = (
+                None
+                if destinations[which].cos is None
+                else load_angles(destinations[which], place, col, HALF)
+            )
+            store_pairs(destinations[which], place, angles, head, col, mask, first, second, HEAD_DIM)
         tile -= tl.cdiv(heads[which], BLOCK_H)
         left += heads[which]
 

@@ -113,8 +113,7 @@ def test_the_lessons_experiments_run_and_the_rungs_agree(monkeypatch):
         monkeypatch.setattr(timing, "graphed", lambda function: function)
         monkeypatch.setattr(timing, "wall_us", lambda function, **_: (function(), 1.0)[1])
     shape = TINY | {"num_hidden_layers": 1}
-    *exact, rounded = decoding_ladder.climb(shape, 21).values()
-    assert max(rung["error"] for rung in exact) < 0.05 < rounded["error"] < 0.5
+    assert max(rung["error"] for rung in decoding_ladder.climb(shape, 21).values()) < 0.05
     assert [*decoding_ladder.sweep(shape, torch.nn.functional.linear, (1, 3))] == [1, 3]
 
 

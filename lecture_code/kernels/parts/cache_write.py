@@ -53,19 +53,23 @@ def locate(positions: tl.tuple, to: tl.tuple, m: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def load_angles(to: tl.tuple, place: tl.tuple, col: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
+    """RoPE's cos and sin at `col`, and half a head further on."""
+    cos, sin = load_matrix(to.cos, place[0], col), load_matrix(to.sin, place[0], col)
+    return cos, sin, load_matrix(to.cos, place[0], col + HALF), load_matrix(to.sin, place[0], col + HALF)
+
+
+@triton.jit
 def store_pairs(
-    to: tl.tuple, place: tl.tuple, head: tl.tensor, col: tl.tensor, mask: tl.tensor,
+    to: tl.tuple, place: tl.tuple, angles: tl.tuple, head: tl.tensor, col: tl.tensor, mask: tl.tensor,
     first: tl.tensor, second: tl.tensor, HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """`first` belongs in a head's column `col`, and `second` half a head further on."""
-    position, offset, valid = place
+    _, offset, valid = place
     twin_col = col + (HEAD_DIM + 1) // 2
-    if to.cos is not None:
-        first, second = (
-            first * load_matrix(to.cos, position, col) - second * load_matrix(to.sin, position, col),
-            second * load_matrix(to.cos, position, twin_col)
-            + first * load_matrix(to.sin, position, twin_col),
-        )
+    if angles is not None:
+        cos, sin, twin_cos, twin_sin = angles
+        first, second = first * cos - second * sin, second * twin_cos + first * twin_sin
     ptr = to.ptr + offset + head.to(tl.int64) * to.head_stride
     tl.store(ptr + col.to(tl.int64) * to.col_stride, first, valid & mask)
     tl.store(ptr + twin_col.to(tl.int64) * to.col_stride, second, valid & mask & (twin_col < HEAD_DIM))

@@ -3,14 +3,13 @@
 x is a few kilobytes, which stay in the L2 cache, so every program works the norm out for itself. The weight is all that
 comes from HBM. One token has no use for the tensor cores, and takes plain multiply-adds.
 
-With EARLY, a kernel loads its first weights while the one before it is still running, and waits only before it reads x.
-So HBM is kept busy across the gap between two launches.
+Such a kernel lasts a few microseconds, and each wait for memory takes half of one. So it asks for its `first_weights`
+while the kernel before it is still running, and for what its epilogue needs before the product and not after it.
 """
 
 import triton
 import triton.language as tl
 
-from lecture_code.kernels.parts.early_launch import wait_for_inputs
 from lecture_code.kernels.parts.matmul import add_bias, add_dot, add_product, load_matrix
 from lecture_code.kernels.parts.quantized import (
     chunk_products,
@@ -133,32 +132,38 @@ def add_tile_product(
 
 
 @triton.jit
-def vector_products(
-    tokens: tl.tuple, m: tl.tensor, layer: tl.tuple, n: tl.tensor, twin: tl.tuple, twin_n: tl.tensor,
-    BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The first weights are already on their way while the norm is worked out."""
+def first_weights(
+    layer: tl.tuple, n: tl.tensor, twin: tl.tuple, twin_n: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tuple:
+    """For one token, the first step's tiles of both."""
     tile = load_weights(layer, n, 0, BLOCK_K)
-    twin_tile = tile if twin_n is None else load_weights(twin, twin_n, 0, BLOCK_K)
-    wait_for_inputs(EARLY)
+    return tile, tile if twin_n is None else load_weights(twin, twin_n, 0, BLOCK_K)
+
+
+@triton.jit
+def vector_products(
+    tokens: tl.tuple, m: tl.tensor, first: tl.tuple, layer: tl.tuple, n: tl.tensor, twin: tl.tuple, twin_n: tl.tensor,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     stats = norm_statistics(tokens, m, BLOCK_K)
-    acc = thread_sums(tokens, stats, layer, tile, 0, BLOCK_K)
-    twin_acc = acc if twin_n is None else thread_sums(tokens, stats, twin, twin_tile, 0, BLOCK_K)
-    for start in range(BLOCK_K, tokens.x.cols, BLOCK_K):
-        acc += thread_sums(tokens, stats, layer, load_weights(layer, n, start, BLOCK_K), start, BLOCK_K)
-        if twin_n is not None:
-            twin_acc += thread_sums(
-                tokens, stats, twin, load_weights(twin, twin_n, start, BLOCK_K), start, BLOCK_K
-            )
+    acc = thread_sums(tokens, stats, layer, first[0], 0, BLOCK_K)
+    twin_acc = acc if twin_n is None else thread_sums(tokens, stats, twin, first[1], 0, BLOCK_K)
+    if (
+        layer.is_dense or layer.quantized.cols > BLOCK_K
+    ):  # Unpacking is slow to compile, even in a loop of no steps.
+        for start in range(BLOCK_K, tokens.x.cols, BLOCK_K):
+            acc += thread_sums(tokens, stats, layer, load_weights(layer, n, start, BLOCK_K), start, BLOCK_K)
+            if twin_n is not None:
+                twin_tile = load_weights(twin, twin_n, start, BLOCK_K)
+                twin_acc += thread_sums(tokens, stats, twin, twin_tile, start, BLOCK_K)
     return tl.sum(acc, axis=1)[None, :], tl.sum(twin_acc, axis=1)[None, :]
 
 
 @triton.jit
 def matrix_products(
     tokens: tl.tuple, m: tl.tensor, layer: tl.tuple, n: tl.tensor, twin: tl.tuple, twin_n: tl.tensor,
-    BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    wait_for_inputs(EARLY)
     stats, acc = norm_statistics(tokens, m, BLOCK_K), tl.zeros([m.shape[0], n.shape[0]], tl.float32)
     twin_acc = acc
     for start in range(0, tokens.x.cols, BLOCK_K):
@@ -184,13 +189,13 @@ def add_adapter_and_bias(acc: tl.tensor, layer: tl.tuple, m: tl.tensor, n: tl.te
 
 @triton.jit
 def project(
-    tokens: tl.tuple, m: tl.tensor, layer: tl.tuple, n: tl.tensor, twin: tl.tuple, twin_n: tl.tensor,
-    BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, EARLY: tl.constexpr,
+    tokens: tl.tuple, m: tl.tensor, first: tl.tuple, layer: tl.tuple, n: tl.tensor, twin: tl.tuple, twin_n: tl.tensor,
+    BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     if m.shape[0] == 1:
-        out, twin_out = vector_products(tokens, m, layer, n, twin, twin_n, BLOCK_K, EARLY)
+        out, twin_out = vector_products(tokens, m, first, layer, n, twin, twin_n, BLOCK_K)
     else:
-        out, twin_out = matrix_products(tokens, m, layer, n, twin, twin_n, BLOCK_K, PRECISION, EARLY)
+        out, twin_out = matrix_products(tokens, m, layer, n, twin, twin_n, BLOCK_K, PRECISION)
     if twin_n is not None:
         twin_out = add_adapter_and_bias(twin_out, twin, m, twin_n)
     return add_adapter_and_bias(out, layer, m, n), twin_out

@@ -128,13 +128,11 @@ class Program:
             expect=lambda barrier, size, pred=True: pred and barrier.change(1, size),
             arrive=self.arrive, wait=self.wait, invalidate=nothing, MBarrierLayout=nothing,
         )  # fmt: skip
-        tma = SimpleNamespace(
-            async_copy_global_to_shared=self.load, store_wait=self.store_wait,
-            async_copy_shared_to_global=lambda c, corner, tile: self.stores.append((c.inside(corner), tile)),
-        )  # fmt: skip
+        tma = SimpleNamespace(store_wait=self.store_wait)
         self.names = {
             "gluon": SimpleNamespace(jit=lambda function: function), "gl": gl, "mbarrier": mbarrier, "tma": tma,
-            "gluon_tma": tma,
+            "gluon_tma": tma, "async_load": self.load,
+            "async_store": lambda c, corner, tile: self.stores.append((c.inside(corner), tile)),
             "sync_warps": nothing, "fence_async_shared": nothing, "mma_v2": lambda a, b, acc: acc + a @ b,
             "warpgroup_mma": self.multiply, "warpgroup_mma_wait": self.multiply_wait,
         }  # fmt: skip

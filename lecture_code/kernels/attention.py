@@ -156,10 +156,11 @@ def _forward(
         q, out = (x[:, :, 0].unflatten(1, (k.shape[1], problem.group)) for x in (q, out))
         problem = problem._replace(q=q, causal=False)
     tma = can_describe_heads(out, q, k, v)
-    tiling = attention_tiling("forward", q, k, tma=tma, dropout=seed is not None, masked=problem.is_masked)
     if specialized := _for_hopper("forward", problem, tma):
         hopper_forward_(out, lse, specialized, problem)
-    elif tiling.splits > 1:
+        return outputs
+    tiling = attention_tiling("forward", q, k, tma=tma, dropout=seed is not None, masked=problem.is_masked)
+    if tiling.splits > 1:
         split_forward_(out, lse, tiling, problem)
     elif problem.is_masked:
         launch_attention(masked_attention_kernel, tiling, problem, out, lse, q, k, v, *problem.masks)

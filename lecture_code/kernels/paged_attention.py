@@ -106,7 +106,7 @@ def attend_to_pages(
     """The online softmax of a group's queries over the keys from `begin` to `end`. `scale` includes log₂e."""
     SUMS: tl.constexpr = tl.float64 if FLOAT64 else tl.float32
     m_i, acc = tl.full([q.shape[0]], LOWEST_SCORE, SUMS), tl.zeros(q.shape, SUMS)
-    totals = tl.zeros([q.shape[0], BLOCK_N], SUMS)  # Summed after the loop, since that takes a barrier.
+    denominators = tl.zeros([q.shape[0], BLOCK_N], SUMS)  # Summed after the loop, since that takes a barrier.
     all_inside = tl.full([BLOCK_N], True, tl.int1)
     for start in range(begin, end, BLOCK_N):
         key = start + tl.arange(0, BLOCK_N)
@@ -115,16 +115,16 @@ def attend_to_pages(
         all_inside &= inside
         k = load_slots(K, block, kv_head, key % block_size, inside & (key < end), HEAD_DIM, q.shape[1])
         v = load_slots(V, block, kv_head, key % block_size, inside & (key < end), HEAD_DIM, q.shape[1])
-        scores = add_in_dtype(tl.zeros_like(totals), q, tl.trans(k.to(q.dtype)))
+        scores = add_in_dtype(tl.zeros_like(denominators), q, tl.trans(k.to(q.dtype)))
         scores = tl.where((key < end)[None, :], scores * scale, -float("inf"))
         m_new = tl.maximum(m_i, tl.max(scores, axis=1))
-        shrink, weights = tl.exp2(m_i - m_new)[:, None], tl.exp2(scores - m_new[:, None])
-        totals = totals * shrink + weights
-        acc = add_in_dtype(acc * shrink, weights, v.to(q.dtype))
+        alpha, weights = tl.exp2(m_i - m_new)[:, None], tl.exp2(scores - m_new[:, None])
+        denominators = denominators * alpha + weights
+        acc = add_in_dtype(acc * alpha, weights, v.to(q.dtype))
         m_i = m_new
     # A loop with an assertion in it would not be pipelined.
     tl.device_assert(all_inside, "block_table must be blocks of the cache")
-    return m_i, tl.sum(totals, axis=1), acc
+    return m_i, tl.sum(denominators, axis=1), acc
 
 
 @triton.jit

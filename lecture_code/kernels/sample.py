@@ -96,18 +96,18 @@ def uniform_at(seed_ptr: tl.tensor, step_ptr: tl.tensor, place: tl.tensor) -> tl
 
 @triton.jit
 def draw_by_weight(weights: tl.tensor, choices: tl.tensor, uniform: tl.tensor) -> tl.tuple:
-    """The total weight, and one of the rising `choices`: the last whose weight starts at or before a random point.
+    """The weights' sum, and one of the rising `choices`: the last whose weight starts at or before a random point.
 
-    However the scan rounds, a weight of 0 is not drawn. A total of 0 or NaN gives -1.
+    However the scan rounds, a weight of 0 is not drawn. A sum of 0 or NaN gives -1.
     """
-    total, start = tl.sum(weights, axis=1), tl.cumsum(weights, axis=1) - weights
-    passed = (weights > 0) & (start <= (uniform * total)[:, None])
-    return total, tl.max(tl.where(passed, choices, -1), axis=1)
+    denominator, start = tl.sum(weights, axis=1), tl.cumsum(weights, axis=1) - weights
+    passed = (weights > 0) & (start <= (uniform * denominator)[:, None])
+    return denominator, tl.max(tl.where(passed, choices, -1), axis=1)
 
 
 @triton.jit
 def draw_in_chunk_kernel(
-    candidates_ptr: tl.tensor, maxes_ptr: tl.tensor, totals_ptr: tl.tensor, logits: tl.tuple,
+    candidates_ptr: tl.tensor, maxes_ptr: tl.tensor, denominators_ptr: tl.tensor, logits: tl.tuple,
     search: tl.tuple, weighing: tl.tuple, seed_ptr: tl.tensor, step_ptr: tl.tensor, chunks: tl.tensor, scale: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr, RADIX: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -117,26 +117,26 @@ def draw_in_chunk_kernel(
     if search is not None:
         cutoff = cutoff_so_far(search, weighing, row, chunks, scale, BLOCK_CHUNKS, RADIX)
         weights = tl.where(order_key(x) >= cutoff, weights, 0.0)
-    total, candidate = draw_by_weight(weights, col, uniform)
+    denominator, candidate = draw_by_weight(weights, col, uniform)
     tl.store(candidates_ptr + row * chunks + chunk, candidate)
     tl.store(maxes_ptr + row * chunks + chunk, m)
-    tl.store(totals_ptr + row * chunks + chunk, total)
+    tl.store(denominators_ptr + row * chunks + chunk, denominator)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def draw_chunk_kernel(
-    out_ptr: tl.tensor, candidates_ptr: tl.tensor, maxes_ptr: tl.tensor, totals_ptr: tl.tensor,
+    out_ptr: tl.tensor, candidates_ptr: tl.tensor, maxes_ptr: tl.tensor, denominators_ptr: tl.tensor,
     seed_ptr: tl.tensor, step_ptr: tl.tensor, rows: tl.tensor, chunks: tl.tensor, scale: tl.tensor,
     BLOCK_ROWS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """As in the online softmax, a chunk's total shrinks by how far its max lies below the row's."""
+    """As in the online softmax, a chunk's denominator shrinks by how far its max lies below the row's."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     candidates = load_per_chunk(candidates_ptr, row, chunks, -1, BLOCK_CHUNKS)
-    totals = load_per_chunk(totals_ptr, row, chunks, 0.0, BLOCK_CHUNKS)
+    denominators = load_per_chunk(denominators_ptr, row, chunks, 0.0, BLOCK_CHUNKS)
     maxes = load_per_chunk(maxes_ptr, row, chunks, -float("inf"), BLOCK_CHUNKS)
     uniform = uniform_at(seed_ptr, step_ptr, row * (chunks + 1) + chunks)
-    _, shrink = max_and_weights(maxes, scale)
-    _, token = draw_by_weight(totals * shrink, candidates, uniform)
+    _, alpha = max_and_weights(maxes, scale)
+    _, token = draw_by_weight(denominators * alpha, candidates, uniform)
     tl.store(out_ptr + row, token, row < rows)
 
 

@@ -68,15 +68,20 @@ def as_on_an_h100(monkeypatch):
     monkeypatch.setattr(tiling, "ASSUMED_CARD", tiling.H100)
 
 
-@pytest.fixture
-def device(as_on_an_h100, monkeypatch):
-    """Two programs take all the jobs, of any length."""
+def gluon_at_any_size(monkeypatch):
+    """Two programs take all the jobs, of any length. Returns the device to use."""
+    monkeypatch.setattr(ATTENTION, "runs_gluon", lambda _: True)
     monkeypatch.setattr(tiling, "ASSUMED_CARD", tiling.H100._replace(sms=2))
     monkeypatch.setattr(tiling_hopper, "LEAST_STREAMED", {False: 1, True: 1})
     monkeypatch.setattr(tiling_hopper, "LEAST_USE", 0)
     use_the_model(monkeypatch)
     dispatch.forget_plans()
     return hardware.device() if ON_HOPPER else torch.device("cpu")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return gluon_at_any_size(monkeypatch)
 
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (120, torch.bfloat16)], ids=str)

@@ -10,9 +10,6 @@ stores nothing there. Turn `t` of a program's loops uses stage `t % STAGES` of t
 
 One thread starts a copy, or arrives at an mbarrier, for all the warps of its partition. Triton's releases differ in
 where they make the other warps catch up first, so every `sync_warps()` that is needed is written out.
-
-Triton 3.9 calls the two TMA copies `async_load` and `async_store`. `kernels/parts/hopper_pipeline.py` keeps the long
-names working there.
 """
 
 from typing import TypeAlias
@@ -30,7 +27,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 Matrix: TypeAlias = tma.tensor_descriptor
 Shared: TypeAlias = gl.shared_memory_descriptor
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # Its name in Triton 3.6.
+# Triton 3.6 has only the longer names.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 # ---- What the rungs share ----
 
@@ -76,8 +76,8 @@ def fetch(
     a_tiles, b_tiles, full = ring
     wanted = start < a.shape[1]
     mbarrier.expect(full.index(stage), a.block_type.nbytes + b.block_type.nbytes, pred=wanted)
-    tma.async_copy_global_to_shared(a, [top, start], full.index(stage), a_tiles.index(stage), pred=wanted)
-    tma.async_copy_global_to_shared(b, [start, left], full.index(stage), b_tiles.index(stage), pred=wanted)
+    async_load(a, [top, start], full.index(stage), a_tiles.index(stage), pred=wanted)
+    async_load(b, [start, left], full.index(stage), b_tiles.index(stage), pred=wanted)
 
 
 @gluon.jit
@@ -88,7 +88,7 @@ def store(c: Matrix, c_tile: Shared, values: gl.tensor, top: gl.tensor, left: gl
     c_tile.store(values)
     fence_async_shared()  # Or TMA might not see what the threads wrote.
     sync_warps()
-    tma.async_copy_shared_to_global(c, [top, left], c_tile)
+    async_store(c, [top, left], c_tile)
 
 
 @gluon.jit

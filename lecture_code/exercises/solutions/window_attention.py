@@ -21,9 +21,9 @@ def window_attention_kernel(
         behind = query + cached - key[None, :]
         scores = tl.where((behind >= 0) & (behind < 48), tl.dot(q, tl.trans(k)) / 4, -float("inf"))
         m_new = tl.maximum(m_i, tl.max(scores, axis=1, keep_dims=True))
-        weights, shrink = tl.exp(scores - m_new), tl.exp(m_i - m_new)
-        m_i, denominator = m_new, denominator * shrink + tl.sum(weights, axis=1, keep_dims=True)
-        acc = tl.dot(weights.to(v.dtype), v, acc * shrink)
+        weights, alpha = tl.exp(scores - m_new), tl.exp(m_i - m_new)
+        m_i, denominator = m_new, denominator * alpha + tl.sum(weights, axis=1, keep_dims=True)
+        acc = tl.dot(weights.to(v.dtype), v, acc * alpha)
     tl.store(out_ptr + query * 16 + col, acc / denominator, query < queries)
 
 

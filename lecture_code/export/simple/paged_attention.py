@@ -50,9 +50,9 @@ def paged_split_kernel(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where((key < end)[None, :], scores, -float("inf"))
         m_new = tl.maximum(m_i, tl.max(scores, axis=1))
-        shrink, weights = tl.exp(m_i - m_new), tl.exp(scores - m_new[:, None])
-        denominator = denominator * shrink + tl.sum(weights, axis=1)
-        acc = acc * shrink[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        alpha, weights = tl.exp(m_i - m_new), tl.exp(scores - m_new[:, None])
+        denominator = denominator * alpha + tl.sum(weights, axis=1)
+        acc = acc * alpha[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         m_i = m_new
     part = head.to(tl.int64) * SPLITS + split
     tl.store(accs_ptr + part[:, None] * head_dim + col, acc, q_mask)
@@ -69,9 +69,9 @@ def paged_merge_kernel(
     head, col = tl.program_id(0), tl.arange(0, BLOCK_D)
     part = head.to(tl.int64) * SPLITS + tl.arange(0, SPLITS)
     maxes = tl.load(maxes_ptr + part)
-    shrink = tl.exp(maxes - tl.max(maxes))
+    alpha = tl.exp(maxes - tl.max(maxes))
     accs = tl.load(accs_ptr + part[:, None] * head_dim + col[None, :], (col < head_dim)[None, :], other=0.0)
-    out = tl.sum(accs * shrink[:, None], axis=0) / tl.sum(tl.load(denominators_ptr + part) * shrink)
+    out = tl.sum(accs * alpha[:, None], axis=0) / tl.sum(tl.load(denominators_ptr + part) * alpha)
     is_empty = tl.load(lengths_ptr + head // heads) == 0
     tl.store(out_ptr + head * head_dim + col, tl.where(is_empty, 0.0, out), col < head_dim)
 

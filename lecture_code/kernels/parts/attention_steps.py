@@ -112,8 +112,8 @@ def online_softmax(
     best = tl.max(scores, axis=1)
     m_new = tl.maximum(m_i, best * scale_for(best * scale, scale))
     weights = tl.exp2(tl.fma(scores, scale_for(m_new, scale)[:, None], -m_new[:, None]))
-    shrink = tl.exp2(m_i - m_new)  # What came before was weighed against the old max.
-    return weights, m_new, denominator * shrink + tl.sum(weights, axis=1), times(acc, shrink[:, None])
+    alpha = tl.exp2(m_i - m_new)  # What came before was weighed against the old max.
+    return weights, m_new, denominator * alpha + tl.sum(weights, axis=1), times(acc, alpha[:, None])
 
 
 @triton.jit

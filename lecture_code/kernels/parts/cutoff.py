@@ -51,11 +51,11 @@ def cutoff_so_far(
     if weighing is None:
         reached = tl.sum(tallies, axis=1) >= search.goal
     else:
-        totals = tl.load(weighing.first_tallies + at, mask, other=0.0)
+        denominators = tl.load(weighing.first_tallies + at, mask, other=0.0)
         maxes = load_per_chunk(weighing.maxes, row, chunks, -float("inf"), BLOCK_CHUNKS)
-        _, shrink = max_and_weights(maxes, scale)
-        goal = search.goal * tl.sum(totals * shrink, axis=1)
-        reached = tl.sum(tallies * shrink[:, :, None], axis=1) >= goal[:, None]
+        _, alpha = max_and_weights(maxes, scale)
+        goal = search.goal * tl.sum(denominators * alpha, axis=1)
+        reached = tl.sum(tallies * alpha[:, :, None], axis=1) >= goal[:, None]
     cutoff = tl.max(tl.where(reached | (digit == 0), pivots, LOWEST_KEY), axis=1)[:, None]
     if row.shape[0] == 1:
         # A scalar has no layout. The compiler would give the tallies' to a whole chunk, which then spills.

@@ -21,6 +21,7 @@ from lecture_code.kernels.parts.hopper_pipeline import (
     Shared,
     acquire,
     as_left_operand,
+    async_load,
     describe_swizzled,
     fill,
     find_job,
@@ -137,7 +138,7 @@ def fill_with_stats(
 ) -> None:  # fmt: skip
     fill(ring, t, X, corner, Stats.block_type.nbytes)
     stage, _ = stage_of(ring, t)
-    gluon_tma.async_copy_global_to_shared(Stats, [row], ring[1].index(stage), stats.index(stage))
+    async_load(Stats, [row], ring[1].index(stage), stats.index(stage))
 
 
 @gluon.jit

@@ -21,12 +21,10 @@ from lecture_code.kernels.support import next_power_of_2
 
 Described: TypeAlias = gluon_tma.tensor_descriptor
 Shared: TypeAlias = gl.shared_memory_descriptor
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # Its name in Triton 3.6.
-# Triton 3.6 has only the long names, and in 3.9 those only raise an error.
-if hasattr(gluon_tma, "async_load"):
-    vars(gluon_tma).update(
-        async_copy_global_to_shared=gluon_tma.async_load, async_copy_shared_to_global=gluon_tma.async_store
-    )
+# Triton 3.6 has only the longer names.
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(gluon_tma, "async_load", None) or gluon_tma.async_copy_global_to_shared
+async_store = getattr(gluon_tma, "async_store", None) or gluon_tma.async_copy_shared_to_global
 
 
 def runs_gluon(tensor: Tensor) -> bool:
@@ -84,7 +82,7 @@ def fill(ring: gl.tuple, t: gl.tensor, X: Described, corner: gl.tuple, EXTRA_BYT
     stage, lap = stage_of(ring, t)
     mbarrier.wait(empty.index(stage), 1 - lap)  # A new mbarrier lets a wait for parity 1 through.
     mbarrier.expect(full.index(stage), X.block_type.nbytes + EXTRA_BYTES)
-    gluon_tma.async_copy_global_to_shared(X, corner, full.index(stage), tiles.index(stage))
+    async_load(X, corner, full.index(stage), tiles.index(stage))
 
 
 @gluon.jit
@@ -203,4 +201,4 @@ def store_staged(X: Described, corner: gl.tuple, staging: Shared, values: gl.ten
     as_matrix_tile(staging).store(values.to(X.dtype))
     fence_async_shared()
     sync_warps()
-    gluon_tma.async_copy_shared_to_global(X, corner, staging)
+    async_store(X, corner, staging)

@@ -64,9 +64,9 @@ def merged_splits(
         maxes = tl.load(sums.maxes + at, mask, other=LOWEST_SCORE, cache_modifier=".cg")
         denominators = tl.load(sums.denominators + at, mask, other=0.0, cache_modifier=".cg")
         m_new = tl.maximum(m_i, tl.max(maxes, axis=0))
-        shrink, weights = tl.exp2(m_i - m_new), tl.exp2(maxes - m_new[None, :])
-        denominator = denominator * shrink + tl.sum(weights * denominators, axis=0)
-        acc = acc * shrink[:, None] + tl.sum(weights[:, :, None] * accs, axis=0)
+        alpha, weights = tl.exp2(m_i - m_new), tl.exp2(maxes - m_new[None, :])
+        denominator = denominator * alpha + tl.sum(weights * denominators, axis=0)
+        acc = acc * alpha[:, None] + tl.sum(weights[:, :, None] * accs, axis=0)
         m_i = m_new
     return acc / denominator[:, None]
 

@@ -45,7 +45,7 @@ def absorb(
 ) -> tl.tensor:
     """Takes in one block of keys. Where the max rises, the sums so far shrink to match."""
     m_new = tl.maximum(m_i, tl.max(scores, axis=1))
-    weights, shrink = tl.exp(scores - m_new[:, None]), tl.exp(m_i - m_new)
-    denominator = denominator * shrink + tl.sum(weights, axis=1)
-    acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="ieee")
+    weights, alpha = tl.exp(scores - m_new[:, None]), tl.exp(m_i - m_new)
+    denominator = denominator * alpha + tl.sum(weights, axis=1)
+    acc = tl.dot(weights.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
     return m_new, denominator, acc

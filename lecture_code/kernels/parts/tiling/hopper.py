@@ -22,9 +22,6 @@ class HopperTiling(NamedTuple):
     streamed: int
     stages: int  # Of the ring of streamed tiles,
     kept_stages: int  # and for how many jobs there is room for the kept ones.
-    consumers: int = 2  # No kernel reads these three.
-    pingpong: bool = False
-    qregs: bool = False
 
 
 def hopper_tiling(kernel: str, q: Tensor, k: Tensor, causal: bool) -> HopperTiling | None:

@@ -249,6 +249,23 @@ def test_a_whole_block_may_be_recorded_but_has_no_second_derivative(device):
         grad.square().sum().backward()
 
 
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_whole_block_takes_a_batch_of_gradients(recorded, device):
+    block = randomised(gpt2.GPT2(SMALL)).to(device).transformer.h[0]
+    x = torch.randn(2, 5, SMALL.n_embd, device=device, requires_grad=True)
+    grad_outs = torch.randn(3, *x.shape, device=device)
+    found, expected = (
+        torch.autograd.grad(
+            out, [x, *block.parameters()], grad_outs, create_graph=recorded, is_grads_batched=True
+        )
+        for out in (fused_gpt2.fused_block(block, x), block(x))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    if recorded:
+        with pytest.raises(NotImplementedError, match="fused = False"):
+            found[-2].square().sum().backward()
+
+
 @pytest.mark.parametrize("name", ["ln_1", "attn.c_proj", "mlp.c_fc"])
 def test_a_partly_frozen_block_trains_the_rest(name, device):
     model, ids = randomised(gpt2.GPT2(SMALL)).to(device), tokens(device, 1, 5)

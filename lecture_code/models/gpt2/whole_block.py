@@ -177,3 +177,27 @@ def whole_block(x: Tensor, parameters: list[Any], options: Options) -> Tensor | 
     if dtype not in (torch.float32, matmul_dtype(x)) or not needs_grad(x, *parameters):
         return None
     return record(WholeBlock, options, x, *parameters)
+
+
+# ---- Batches of gradients ----
+# A vectorised Jacobian sends them. PyTorch loops over such a batch, but only for an operator with no list of tensors.
+
+_INPUTS, _KEPT = 13, 6 + 4 * len(Kept._fields)
+_operators = torch.library.Library("fused_" + __name__.replace(".", "_"), "FRAGMENT")  # Those of `opaque`.
+
+
+def _without_lists(grad_out: Tensor, heads: int, numbers: list[float], *flat: Any) -> tuple[Tensor, ...]:
+    return tuple(_followed_backward(grad_out, list(flat[:_INPUTS]), list(flat[_INPUTS:]), heads, numbers))
+
+
+def _for_a_batch(grad_out: Tensor, inputs: list[Tensor], kept: list[Any], *options: Any) -> list[Tensor]:
+    return list(getattr(torch.ops, _operators.ns).without_lists(grad_out, *options, *inputs, *kept))
+
+
+_operators.define(
+    "without_lists(Tensor grad_out, int heads, float[] numbers"
+    + "".join(f", Tensor? t{place}" for place in range(_INPUTS + _KEPT))
+    + f") -> ({', '.join(['Tensor'] * _INPUTS)})"
+)
+_operators.impl("without_lists", _without_lists, "CompositeImplicitAutograd")
+_operators.impl("backward", _for_a_batch, "Batched")

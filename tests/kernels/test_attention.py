@@ -537,14 +537,10 @@ def test_decoding_compiles_and_fits(arch, dtype, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("size", [2**10, 2**13, 2**15])
-@pytest.mark.parametrize("splits", [1, 2])
-def test_huge_scores_pick_one_key_in_both_passes(splits, size, dtype, device, monkeypatch):
+def check_huge_scores(length, size, dtype, device):
     """The scores reach 10⁶ to 10⁹. Small whole numbers times a power of two keep them exact in every dtype."""
-    monkeypatch.setattr(tiling_attention, "key_splits", lambda *_: splits)
-    q, k = ((size * torch.randint(-15, 16, (2, 70, 48), device=device) / 8).to(dtype) for _ in range(2))
-    v, grad_out = torch.randn(2, 2, 70, 48, device=device).to(dtype)
+    q, k = ((size * torch.randint(-15, 16, (2, length, 48), device=device) / 8).to(dtype) for _ in range(2))
+    v, grad_out = torch.randn(2, 2, length, 48, device=device).to(dtype)
     scores = q.double() @ k.double().mT
     alone = (scores == scores.amax(-1, keepdim=True)).sum(-1, keepdim=True) == 1
     weights = (scores / 48**0.5).softmax(-1)
@@ -552,3 +548,11 @@ def test_huge_scores_pick_one_key_in_both_passes(splits, size, dtype, device, mo
     out.backward(grad_out := grad_out * alone)
     torch.testing.assert_close(out, (weights @ v.double()).to(dtype))
     torch.testing.assert_close(v.grad, (weights.mT @ grad_out.double()).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [2**10, 2**13, 2**15])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_huge_scores_pick_one_key_in_both_passes(splits, size, dtype, device, monkeypatch):
+    monkeypatch.setattr(tiling_attention, "key_splits", lambda *_: splits)
+    check_huge_scores(70, size, dtype, device)

@@ -5,8 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lecture_code import kernels
-from tests.kernels.test_attention import causal_or_not, dense, draw
+from tests.kernels.test_attention import causal_or_not, check_huge_scores, dense, draw
 from tests.kernels.test_hopper_attention import ATTENTION, gluon_at_any_size, on_the_card
 from tests.promises import test_launching, test_layouts, test_numbers, test_tracing
 from tests.promises.attention_operations import attention
@@ -88,16 +87,7 @@ def test_the_gradient_of_a_sum(op, device):
 
 @pytest.mark.parametrize(("size", "dtype"), [(2**10, torch.float16), (2**14, torch.bfloat16)], ids=str)
 def test_huge_scores_pick_one_key_in_both_passes(size, dtype, device):
-    """Small whole numbers times a power of two keep the scores exact."""
-    q, k = ((size * torch.randint(-15, 16, (2, 200, 48), device=device) / 8).to(dtype) for _ in range(2))
-    v, grad_out = torch.randn(2, 2, 200, 48, device=device).to(dtype)
-    scores = q.double() @ k.double().mT
-    alone = (scores == scores.amax(-1, keepdim=True)).sum(-1, keepdim=True) == 1
-    weights = (scores / 48**0.5).softmax(-1)
-    out = kernels.attention(q, k, v.requires_grad_())
-    out.backward(grad_out := grad_out * alone)
-    torch.testing.assert_close(out, (weights @ v.double()).to(dtype))
-    torch.testing.assert_close(v.grad, (weights.mT @ grad_out.double()).to(dtype))
+    check_huge_scores(200, size, dtype, device)
 
 
 @every_entry

@@ -50,6 +50,8 @@ INSTANTIATIONS = {
     "row_sum_kernel": [f"{t}, {t}" for t in TYPES],
     "transpose_tiled": ["0", "1"],
     "matmul_pipelined": [f"{rows}, {wide}" for rows in (8, 16) for wide in ("true", "false")],
+    "matmul_mma": ["false", "true"],
+    "matmul_cp_async": ["128, 3", "256, 4"],
 }
 FILES = sorted(path for path in CSRC.glob("*.cu") if "__global__" in path.read_text("utf-8"))
 
@@ -57,6 +59,12 @@ FILES = sorted(path for path in CSRC.glob("*.cu") if "__global__" in path.read_t
 def kernels_of(path):
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)\(", path.read_text("utf-8"))
     return [f"{n}<{each}>" if each else n for n in names for each in INSTANTIATIONS.get(n, [""])]
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_every_kernel_that_a_gpu_would_check_can_be_built(path):
+    names = kernels_of(path)
+    assert len(lab.analyze(path, arch="sm_90", kernels=names, time_limit=120)) == len(names) > 0
 
 
 def test_occupancy_agrees_with_nvidias_calculator(tmp_path):

@@ -87,4 +87,6 @@ SWEEP_TARGETS = {
 
 
 def target_of(case: str) -> Target:
-    return next(target for pattern, target in TARGETS.items() if fnmatch.fnmatchcase(case, pattern))
+    """A case of other sizes, which has no target of its own, is to match its best peer."""
+    matching = (target for pattern, target in TARGETS.items() if fnmatch.fnmatchcase(case, pattern))
+    return next(matching, Target(1.0))

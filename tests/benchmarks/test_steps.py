@@ -69,7 +69,7 @@ def test_they_can_be_chosen_and_have_sources():
 @every_case
 def test_a_case_runs_and_is_stored(case, tmp_path):
     result = runner.run(case, quick=True)
-    assert {*result.left_out} == {"max-autotune"} == {*case.peers} - {*result.peers}
+    assert {*result.left_out} == {"max-autotune"} & {*case.peers} == {*case.peers} - {*result.peers}
     results.save(result, tmp_path)
     assert results.load(tmp_path) == [result] and min(result.peak_bytes.values()) > 0
     assert case.title in tables.memory_table([result])

@@ -96,7 +96,7 @@ def test_a_wrong_value_or_gradient_is_never_timed(case):
     assert built.inputs[0].is_contiguous() == (case.layout == "contiguous")
     with calls.precision_of(case):
         calls.check(case, built)
-        calls.check(case, built._replace(ours=built.eager))
+        calls.check(case, built._replace(ours=defined_part_of_eager(case, built)))
         for place in range(len(calls.forward(built.ours, built.inputs))):
             for spoil, what in (
                 (lambda out: 0.9 * out, f"output {place + 1}"),
@@ -104,6 +104,15 @@ def test_a_wrong_value_or_gradient_is_never_timed(case):
             ):
                 with pytest.raises(AssertionError, match=what):
                     calls.check(case, built._replace(ours=spoilt(built.reference, place, spoil)))
+
+
+def defined_part_of_eager(case, built):
+    """For a query that sees no key, we give zeros, and what SDPA gives depends on its back end."""
+    if "left padding" not in case.options:
+        return built.eager
+    sees_a_key = built.reference(*built.inputs).detach().any(-1, keepdim=True)
+    assert 0.5 <= sees_a_key.float().mean() < 1
+    return lambda *inputs: built.eager(*inputs).where(sees_a_key, 0)
 
 
 def spoilt(function, place, spoil):

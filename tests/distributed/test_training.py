@@ -299,8 +299,8 @@ def test_everything_through_nccl_with_one_rank(tmp_path):
     with pytest.raises(ValueError, match=r"^the end"):
         launch(everything, 1)
     for name, config in ("adam", ADAM), ("sparse", SPARSE):
-        train(config, save=tmp_path / "alone")
-        assert_same_files(tmp_path / name, tmp_path / "alone")
+        train(config, save=tmp_path / f"{name}_alone")
+        assert_same_files(tmp_path / name, tmp_path / f"{name}_alone")
 
 
 @pytest.mark.gpu

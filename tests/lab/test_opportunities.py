@@ -12,6 +12,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from lecture_code import lab
 from lecture_code.lab import inductor
@@ -187,7 +188,9 @@ def test_a_llama_of_8_billion_parameters():
     assert (gate.count, gate.saved.bytes) == (3, 3 * 2048 * 14336 * 2)
     assert ("model.layers.*.self_attn", "mul neg cat mul add") in forward
     weights = sum(each.weight.numel() for each in model.modules() if isinstance(each, nn.Linear))
-    assert found.flops == 3 * (2 * 2048 * weights + 3 * 4 * 2048 * 2048 * 4096)
+    with FlopCounterMode(display=False) as angles:  # In some releases of transformers, they are a matmul.
+        model.model.rotary_emb(torch.empty(1, device="meta"), ids.to("meta"))
+    assert found.flops == 3 * (2 * 2048 * weights + 3 * 4 * 2048 * 2048 * 4096) + angles.get_total_flops()
     assert len(lines := repr(found).splitlines()) < 30 and max(map(len, lines)) <= 110
     found.draw()
     assert len(plt.gcf().axes[1].patches) == 8

@@ -146,16 +146,16 @@ def transducer_moves_kernel(
     of_label = tl.load(logits_ptr + start + label, label >= 0, other=float("-inf")).to(tl.float32)
     middle_start, middle_end, edge, is_edge = split_at_16(start, start + tl.where(is_cell, classes, 0))
 
-    peak, zero = tl.full([BLOCK_ROWS, 1], -3.4028234e38, tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
-    peak, sum_exp, _ = absorb_logits(logits_ptr + edge, is_edge, peak, zero, zero)
+    row_max, zero = tl.full([BLOCK_ROWS, 1], -3.4028234e38, tl.float32), tl.zeros([BLOCK_ROWS, 1], tl.float32)
+    row_max, sum_exp, _ = absorb_logits(logits_ptr + edge, is_edge, row_max, zero, zero)
     for step in range(0, classes // 16 * 16, BLOCK_COLS):
         at = middle_start + step + tl.arange(0, BLOCK_COLS)[None, :]
-        peak, sum_exp, _ = absorb_logits(logits_ptr + at, at < middle_end, peak, sum_exp, zero)
+        row_max, sum_exp, _ = absorb_logits(logits_ptr + at, at < middle_end, row_max, sum_exp, zero)
 
     log_sum = tl.log(sum_exp)
-    tl.store(moves_ptr + 2 * place, of_blank - peak - log_sum, is_cell)
-    tl.store(moves_ptr + 2 * place + 1, of_label - peak - log_sum, is_cell)
-    tl.store(stats_ptr + 2 * row, peak, row < rows)
+    tl.store(moves_ptr + 2 * place, of_blank - row_max - log_sum, is_cell)
+    tl.store(moves_ptr + 2 * place + 1, of_label - row_max - log_sum, is_cell)
+    tl.store(stats_ptr + 2 * row, row_max, row < rows)
     tl.store(stats_ptr + 2 * row + 1, log_sum, row < rows)
 
 
@@ -258,11 +258,11 @@ def store_moves_gradient(
     terms: tl.tuple,
 ) -> None:
     """The softmax's backward pass: the flow through the cell times the softmax, less each move's own flow."""
-    peak, log_sum, blank, by_blank, label, by_label = terms
+    row_max, log_sum, blank, by_blank, label, by_label = terms
     flows = (by_blank != 0) | (by_label != 0)  # Padding has no flow, and is not read.
     x = tl.load(logits_ptr + at, mask & flows).to(tl.float32)
     col = (at - start).to(tl.int32)
-    grad = (by_blank + by_label) * quick_exp(x - peak - log_sum)
+    grad = (by_blank + by_label) * quick_exp(x - row_max - log_sum)
     grad -= tl.where(col == blank, by_blank, tl.where(col == label, by_label, 0.0))
     tl.store(grad_ptr + at, tl.where(flows, grad, 0.0), mask)
 
@@ -276,9 +276,9 @@ def transducer_loss_backward_kernel(
     """`gap` elements lie between two rows of the logits."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     is_row = row < rows
-    peak, log_sum = tl.load(stats_ptr + 2 * row, is_row), tl.load(stats_ptr + 2 * row + 1, is_row)
+    row_max, log_sum = tl.load(stats_ptr + 2 * row, is_row), tl.load(stats_ptr + 2 * row + 1, is_row)
     by_blank, by_label = tl.load(flows_ptr + 2 * row, is_row), tl.load(flows_ptr + 2 * row + 1, is_row)
-    terms = peak, log_sum, blank, by_blank, tl.load(next_labels_ptr + row, is_row), by_label
+    terms = row_max, log_sum, blank, by_blank, tl.load(next_labels_ptr + row, is_row), by_label
 
     start, shifted_ptr = row * classes, logits_ptr + row * gap  # Now one offset serves both tensors.
     middle_start, middle_end, edge, is_edge = split_at_16(start, start + classes)

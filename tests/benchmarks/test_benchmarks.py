@@ -81,6 +81,10 @@ def test_every_case_has_a_target_and_every_target_a_case():
     assert used == set(map(id, targets.TARGETS.values()))
 
 
+def test_a_case_of_other_sizes_is_to_match_its_best_peer():
+    assert targets.target_of("dlrm_64") == targets.Target(1.0) != targets.target_of("dlrm_128")
+
+
 def test_stored_results_are_replaced_only_by_force(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
     monkeypatch.setattr(hardware, "card", lambda: "a card")

@@ -51,6 +51,7 @@ def started_keeper(rules: Rules, with_cuda: bool, home: Path) -> Iterator[Connec
         "HOME": str(home), "TMPDIR": str(home), "XDG_CACHE_HOME": str(home / "cache"), "LANG": "C.UTF-8",
         "MPLBACKEND": "agg", "MPLCONFIGDIR": matplotlib.get_cachedir(),
         "OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "LOGNAME": "student",  # torch.compile asks for the user's name, and /etc/passwd cannot be read.
         "PIP_NO_INDEX": "1", "HF_HUB_OFFLINE": "1",  # These would try the network again and again.
     }  # fmt: skip
     environment = {

@@ -77,6 +77,7 @@ def test_what_a_submission_cannot_do(tmp_path, monkeypatch):
             "pathlib.Path('mine').write_text('x'); open(__file__).read()",
             f"subprocess.Popen(['sleep', '{word}'])",
             "import asyncio, pandas, tempfile; tempfile.mkdtemp(); asyncio.new_event_loop()",
+            "import getpass; assert getpass.getuser() == 'student'",
         ]
         files = {f"{number:02}.py": if_it_can(action) for number, action in enumerate(refused + allowed)}
         write(victim.parent, files | {"victim.py": FLOOR})

@@ -81,6 +81,11 @@ def has_gpus_for(processes: int, strict: bool = True) -> bool:
     return enough
 
 
+def start_driver() -> None:
+    """NVIDIA's driver otherwise starts at its first use, which even a backward pass on the CPU is."""
+    torch.cuda.is_available()
+
+
 def idle_gpus() -> int:
     """How many GPUs go unused because torchrun started more processes than that."""
     return torch.cuda.device_count() if has_gpus_for(1) and not has_gpu() else 0

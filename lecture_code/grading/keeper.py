@@ -66,8 +66,7 @@ def _prepare(with_cuda: bool) -> None:
         importlib.import_module(name)
     from lecture_code.lab.checking import loading, sources
 
-    # NVIDIA's driver starts here, and finds no card. Confined, it would get halfway, and crash a backward pass.
-    torch.cuda.is_available()
+    hardware.start_driver()  # It finds no card. Confined, it would get halfway, and crash a backward pass.
     sources.lessons_cells()
     loading.Shell.started()
     if hardware.has_triton():

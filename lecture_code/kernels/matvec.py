@@ -16,8 +16,7 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.activations import activate
 from lecture_code.kernels.parts.dispatch import opaque, planned
-from lecture_code.kernels.parts.early_launch import wait_for_inputs
-from lecture_code.kernels.parts.few_tokens import first_weights, project, tokens_and_tile
+from lecture_code.kernels.parts.few_tokens import first_weights, project, tokens_and_tile, wait_for_tokens
 from lecture_code.kernels.parts.inference import refuse_gradient
 from lecture_code.kernels.parts.matmul import as_matrix, check_layer, load_matrix, matmul_dtype, store_matrix
 from lecture_code.kernels.parts.projection import (
@@ -74,7 +73,7 @@ def matvec_kernel(
             n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
             col = left + n[None, :]
             first = first_weights(layers[which], n, None, None, BLOCK_K) if BLOCK_M == 1 else None
-            wait_for_inputs(EARLY)
+            wait_for_tokens(tokens, EARLY)
             added = None if residual is None else load_matrix(residual, m, col)
             z, _ = project(tokens, m, first, layers[which], n, None, None, BLOCK_K, PRECISION)
             z = activate(z, ACTIVATION)
@@ -97,7 +96,7 @@ def swiglu_matvec_kernel(
     m, tile = tokens_and_tile(tokens, BLOCK_M)
     n = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     first = first_weights(gate_layer, n, up_layer, n, BLOCK_K) if BLOCK_M == 1 else None
-    wait_for_inputs(EARLY)
+    wait_for_tokens(tokens, EARLY)
     gate, up = project(tokens, m, first, gate_layer, n, up_layer, n, BLOCK_K, PRECISION)
     store_matrix(out, m, n[None, :], gate * tl.sigmoid(gate) * up)
 

@@ -19,14 +19,15 @@ from torch import Tensor
 
 from lecture_code.kernels.parts.attention_steps import add_matmul
 from lecture_code.kernels.parts.dispatch import opaque, planned
+from lecture_code.kernels.parts.early_launch import early_options, let_next_start
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS, check_range_on_cpu
 from lecture_code.kernels.parts.inference import refuse_gradient
 from lecture_code.kernels.parts.paged_checks import (
-    MOST_PAGED_TOKENS,
     check_block_table,
     check_cache_dtypes,
     check_integers,
     check_k_cache,
+    check_window,
 )
 from lecture_code.kernels.parts.split_merge import (
     LOWEST_SCORE,
@@ -157,9 +158,10 @@ def paged_attention_kernel(
     capacity: tl.tensor, window: tl.tensor, splits: tl.tensor, least_share: tl.tensor, scale: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, FLOAT64: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_SPLITS: tl.constexpr, FLOAT64: tl.constexpr, NEXT_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes the query heads that share a kv head, and one split of their keys."""
+    let_next_start(NEXT_EARLY)
     TILES_IN_GROUP: tl.constexpr = (GROUP + BLOCK_H - 1) // BLOCK_H
     tiles = tl.num_programs(0) // splits
     split, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -203,11 +205,11 @@ def _paged_output(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape)
 
 
-@opaque(_paged_output)
-def _attend(
+def attend_to_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, lengths: Tensor, counters: Tensor | None,
-    scale: float | None, window: int | None,
+    scale: float | None, window: int | None, next_early: bool = False,
 ) -> Tensor:  # fmt: skip
+    """With `next_early`, the kernel after this one may start at once, and load its weights while HBM is idle."""
     out, (blocks, kv_heads, block_size, head_dim) = _paged_output(q), k_cache.shape
     capacity = block_table.shape[1] * block_size
     most_keys = capacity if window is None else min(window, capacity)
@@ -224,10 +226,19 @@ def _attend(
         block_table, *block_table.stride(), lengths, lengths.stride(0), blocks, block_size, capacity, most_keys,
         splits, least_share, (head_dim**-0.5 if scale is None else scale) * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=q.shape[1] // kv_heads, HEAD_DIM=head_dim,
+        NEXT_EARLY=early_options(q, next_early)["EARLY"],
         # Dividing by a known power of two is a shift. All other sizes share one compiled kernel.
         BLOCK_SIZE=block_size if block_size.bit_count() == 1 else None, **constants, **WITH_ASSERTIONS,
     )  # fmt: skip
     return out
+
+
+@opaque(_paged_output)
+def _attend(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, lengths: Tensor, counters: Tensor | None,
+    scale: float | None, window: int | None,
+) -> Tensor:  # fmt: skip
+    return attend_to_cache(q, k_cache, v_cache, block_table, lengths, counters, scale, window)
 
 
 def _check_heads(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
@@ -261,12 +272,7 @@ def paged_attention(
     check_block_table(q, block_table, lengths, k_cache.shape[2])
     if scale is not None and not math.isfinite(scale := check_number("scale", scale)):
         raise ValueError(f"scale must be finite, got {scale}")
-    if window is not None:
-        if not isinstance(window, int) or isinstance(window, bool):
-            raise TypeError(f"window must be an integer or None, got {type(window).__name__}")
-        if window < 1:
-            raise ValueError(f"window must be at least 1, got {window}")
-        window = min(window, MOST_PAGED_TOKENS)
+    window = check_window(window)
     if counters is not None:
         check_integers("counters", counters, q.device, torch.int32)
         if counters.numel() < q.shape[0] * q.shape[1] or not counters.is_contiguous():

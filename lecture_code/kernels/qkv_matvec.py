@@ -18,8 +18,7 @@ from torch import Tensor
 from lecture_code.kernels.matvec import side_by_side, weights_and_tiling
 from lecture_code.kernels.parts.cache_write import as_destinations, load_angles, locate, store_pairs
 from lecture_code.kernels.parts.dispatch import opaque, planned
-from lecture_code.kernels.parts.early_launch import wait_for_inputs
-from lecture_code.kernels.parts.few_tokens import first_weights, project, tokens_and_tile
+from lecture_code.kernels.parts.few_tokens import first_weights, project, tokens_and_tile, wait_for_tokens
 from lecture_code.kernels.parts.indices import WITH_ASSERTIONS
 from lecture_code.kernels.parts.inference import refuse_gradient
 from lecture_code.kernels.parts.matmul import as_matrix, load_matrix
@@ -91,7 +90,7 @@ def qkv_matvec_kernel(
                 if destinations[which].cos is None
                 else load_angles(destinations[which], place, col, HALF)
             )
-            wait_for_inputs(EARLY)
+            wait_for_tokens(tokens, EARLY)
             first, second = project(
                 tokens, m, tiles, layers[which], n, layers[which], n + HALF, BLOCK_K, PRECISION
             )

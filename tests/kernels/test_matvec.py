@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from lecture_code import kernels
 from lecture_code.kernels import support
 from lecture_code.kernels.matvec import gated, side_by_side
+from lecture_code.kernels.paged_attention import attend_to_cache
 from lecture_code.kernels.parts import cache_write, few_tokens, tiling
 from lecture_code.kernels.parts.projection import Norm, Projection
 from lecture_code.kernels.parts.tiling.matvec import matvec_tiling
@@ -248,12 +249,40 @@ def test_several_steps_along_k_and_a_large_mean(M, K, formats, dtype, sms, devic
     )
 
 
+@pytest.mark.parametrize(
+    ("N", "K", "bits", "tile"),
+    [
+        (60, 8200, None, (4, 2048, 8)),
+        (130, 1024, None, (8, 1024, 4)),
+        (60, 8192, 4, (4, 8192, 8)),
+        (520, 64, 4, (16, 1024, 1)),
+        (520, 64, 8, (16, 512, 1)),
+    ],
+)
+def test_one_tokens_tiles_for_long_rows_and_for_many(N, K, bits, tile, device, monkeypatch):
+    assume_card(monkeypatch, sms=1)
+    draw = Draw(1, K, torch.bfloat16, device)
+    constants = matvec_tiling(x := draw.x(), N, bits and 128 // bits, False, False).constants
+    assert (constants["BLOCK_N"], constants["BLOCK_K"], constants["num_warps"]) == tile
+    check(side_by_side, x, draw.norm("rms"), [draw.layer(N, bits)], early=True)
+
+
 @one_and_several
 def test_rounding_a_large_mean_costs_float32_no_digits(M, device):
     draw = Draw(M, 61, torch.float32, device)
     x, norm, layers = draw.x(10_000), draw.norm("layer"), [draw.layer(9)]
     exact = eager_side_by_side(*in_float64((x, norm, layers)))
     torch.testing.assert_close(side_by_side(x, norm, layers), exact.float())
+
+
+@one_and_several
+def test_float32s_rstd_is_rounded_once(M, device):
+    """The squares of small integers are exact, and the weight picks out a 1."""
+    weight, norm = torch.eye(1, 300, device=device), Norm(torch.ones(300, device=device), 2.0**-17)
+    for x in torch.randint(-9, 10, (20, M, 300), device=device).float():
+        x[:, 0] = 1
+        rstd = (x.double().square().mean(1, keepdim=True) + norm.eps) ** -0.5
+        assert_same_bits(side_by_side(x, norm, [Projection(weight)]), rstd.float())
 
 
 @pytest.mark.parametrize("norm", NORMS[:3])
@@ -300,11 +329,13 @@ def test_a_llamas_layer_gives_the_same_bits_when_its_kernels_start_early(M, bits
     check(fused_heads, x, norm, qkv, pages)
     check(gated, x, norm, gate, up)
     check(side_by_side, wide.x(), None, [down], None, x)
+    counters = pages.lengths.new_zeros(32 * M)
 
     def layers(early, x=x):
         for _ in range(8):
             q = queries_and_cache_(x, norm, qkv, pages, early=early)
-            x = side_by_side(q.flatten(1), None, [o], residual=x, early=early)
+            mixed = attend_to_cache(q, *pages[:4], counters, None, None, next_early=early)
+            x = side_by_side(mixed.flatten(1), None, [o], residual=x, early=early)
             x = side_by_side(gated(x, norm, gate, up, early), None, [down], residual=x, early=early)
         return x
 
@@ -440,7 +471,8 @@ def test_on_an_h100_one_token_has_vectorised_loads_and_no_spills(bits):
     names = [name for name, _ in INSTRUCTION.findall(disassembled(compiled))]
     assert not [name for name in names if re.match("LDL|STL", name)]
     loads = {name for name in names if name.startswith("LDG")}
-    assert loads == ({"LDG.E.128", "LDG.E.U16"} if bits else {"LDG.E.128"})  # A group's scale is one number.
+    # A group's scale is one number. EF is "evict first".
+    assert loads == {"LDG.E.128", "LDG.E.U16" if bits else "LDG.E.EF.128"}
 
 
 @pytest.mark.parametrize("arch", CARDS)

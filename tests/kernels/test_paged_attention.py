@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lecture_code import kernels
 from lecture_code.kernels import support
 from lecture_code.kernels.parts import tiling
-from lecture_code.kernels.parts.tiling.decoding import PAGED
+from lecture_code.kernels.parts.tiling.decoding import PAGED, paged_tiling
 from lecture_code.lab.accuracy import assert_matches
 from lecture_code.lab.internals import compile_triton
 from tests.cards import CARDS, assume_card
@@ -109,6 +109,18 @@ def test_with_the_tiles_that_a_user_gets(dtype, device):
     check(*paged([2500, 0, 150], device, head_dim=64, block_size=16, dtype=dtype))
 
 
+@pytest.mark.parametrize(
+    ("lengths", "head_dim", "window"),
+    [([129], 64, None), ([600, 0, 257], 40, None), ([700], 16, 20), ([4500], 64, None)],
+)
+def test_few_programs_take_their_keys_in_one_step(lengths, head_dim, window, device, monkeypatch):
+    monkeypatch.setattr(tiling, "ASSUMED_CARD", tiling.H100)
+    q, k, v, *_ = arguments = paged(lengths, device, (16, 8), head_dim, 16, torch.float16, window=window)
+    tiles = paged_tiling(q, k, v, most_keys := window or max(lengths))
+    assert tiles.splits * tiles.constants["BLOCK_N"] >= most_keys
+    check(*arguments, window=window)
+
+
 def test_a_split_whose_scores_are_all_minus_infinity_weighs_nothing(device, small_splits):
     q, k, v, table, lengths = paged([64], device, dtype=torch.float16)
     q[..., 0], k[table[0, :4], :, :, 0] = 1, -torch.inf
@@ -169,12 +181,18 @@ def test_the_largest_and_the_smallest_tiles_compile_and_fit(arch):
     assert_compiles_and_fits(lambda: [kernels.paged_attention(*call) for call in calls], arch)
 
 
-def test_a_llamas_keys_come_by_vectorised_asynchronous_loads(monkeypatch):
+@pytest.mark.parametrize(
+    ("room", "warps", "load"),
+    [(1024, 8, "LDG.E.128"), (8192, 4, "LDG.E.128"), (8208, 4, "LDGSTS.E.BYPASS.128")],
+)
+def test_a_llamas_keys_come_by_vectorised_loads_which_are_asynchronous_if_there_are_several_steps(
+    room, warps, load, monkeypatch
+):
     monkeypatch.setattr(tiling, "ASSUMED_CARD", tiling.H100)
-    arguments = paged([1], "cpu", (32, 8), 64, 16, torch.bfloat16, room=1024)
+    arguments = paged([1], "cpu", (32, 8), 64, 16, torch.bfloat16, room=room)
     (((kernel, _, *args), options),) = launches_of(lambda: kernels.paged_attention(*arguments))
     sass = disassembled(compile_triton(kernel, "sm_90", *args, **options))
-    assert "LDGSTS.E.BYPASS.128" in sass and "HMMA" in sass
+    assert options["num_warps"] == warps and load in sass and "HMMA" in sass
     assert "LDG.E.U16" not in sass and "STL" not in sass
 
 

@@ -208,6 +208,11 @@ def test_what_cannot_be_fused_has_its_say(make, reason, device):
     assert torch.equal(out, theirs(make(device), ids, mask, 5)[0])
 
 
+def test_a_window_that_holds_no_key_is_refused(device):
+    with pytest.raises(ValueError, match="window must be at least 1, got 0"):
+        llama.generate(build(device, "mistral", sliding_window=0), prompts(device)[0], 3)
+
+
 def test_the_model_is_left_as_it_was(device):
     model, ids = build(device, adapters={"lora_dropout": 0.5}), prompts(device)[0]
     model(input_ids=ids, output_hidden_states=True)  # It leaves hooks, which do nothing afterwards.

@@ -10,6 +10,7 @@ while the kernel before it is still running, and for what its epilogue needs bef
 import triton
 import triton.language as tl
 
+from lecture_code.kernels.parts.early_launch import prefetch, wait_for_inputs
 from lecture_code.kernels.parts.matmul import add_bias, add_dot, add_product, load_matrix
 from lecture_code.kernels.parts.quantized import (
     chunk_products,
@@ -44,8 +45,23 @@ def norm_statistics(tokens: tl.tuple, m: tl.tensor, BLOCK_K: tl.constexpr) -> tl
             rests += centered
         if tokens.centered and tokens.x.ptr.dtype.element_ty == tl.float32:  # In 16 bits it would not show.
             rest = tl.sum(rests, axis=1, keep_dims=True) / tokens.x.cols
-        rstd = tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / tokens.x.cols + tokens.eps)
+        if tokens.x.ptr.dtype.element_ty == tl.float32:
+            # An error in rstd goes into every output, and twice into SwiGLU's. So it is rounded only once.
+            total = tl.sum(squares.to(tl.float64), axis=1, keep_dims=True)
+            rstd = (1.0 / tl.sqrt(total / tokens.x.cols + tokens.eps)).to(tl.float32)
+        else:
+            rstd = tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / tokens.x.cols + tokens.eps)
     return mean, rstd, rest
+
+
+@triton.jit
+def wait_for_tokens(tokens: tl.tuple, EARLY: tl.constexpr) -> None:
+    """Meanwhile the first programs fetch the norm's weight, for which all would otherwise wait on HBM."""
+    if EARLY and tokens.norm_ptr is not None:
+        PER_SECTOR: tl.constexpr = 256 // tokens.norm_ptr.dtype.element_ty.primitive_bitwidth
+        k = (tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)) * PER_SECTOR
+        prefetch(tokens.norm_ptr + k, k < tokens.x.cols)
+    wait_for_inputs(EARLY)
 
 
 @triton.jit
@@ -82,12 +98,19 @@ def normed_beside_chunks(
 
 # ---- One step along K ----
 
+# One token's weights leave the L2 cache first, so that they do not push out what the next kernels will wait for.
+READ_ONCE = tl.constexpr("evict_first")
+
 
 @triton.jit
-def load_weights(layer: tl.tuple, n: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tuple:
+def load_weights(
+    layer: tl.tuple, n: tl.tensor, start: tl.tensor, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr = READ_ONCE
+) -> tl.tuple:
     """The rows `n`, as they lie in memory."""
     if layer.is_dense:
-        tile = (load_matrix(layer.dense, n[:, None], start + tl.arange(0, BLOCK_K)[None, :]),)
+        w, row, col = layer.dense, n[:, None], start + tl.arange(0, BLOCK_K)[None, :]
+        ptr = w.ptr + row.to(tl.int64) * w.row_stride + col.to(tl.int64) * w.col_stride
+        tile = (tl.load(ptr, (row < w.rows) & (col < w.cols), other=0.0, eviction_policy=EVICTION),)
     else:
         CHUNKS: tl.constexpr = BLOCK_K // layer.quantized.chunk_size
         first = start // layer.quantized.chunk_size
@@ -169,10 +192,10 @@ def matrix_products(
     for start in range(0, tokens.x.cols, BLOCK_K):
         x = load_normed(tokens, stats, m, start + tl.arange(0, BLOCK_K)[None, :])
         x = x.to(tokens.x.ptr.dtype.element_ty)
-        acc = add_tile_product(acc, x, layer, load_weights(layer, n, start, BLOCK_K), PRECISION)
+        acc = add_tile_product(acc, x, layer, load_weights(layer, n, start, BLOCK_K, ""), PRECISION)
         if twin_n is not None:
             twin_acc = add_tile_product(
-                twin_acc, x, twin, load_weights(twin, twin_n, start, BLOCK_K), PRECISION
+                twin_acc, x, twin, load_weights(twin, twin_n, start, BLOCK_K, ""), PRECISION
             )
     return acc, twin_acc
 

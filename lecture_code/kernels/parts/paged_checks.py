@@ -48,3 +48,13 @@ def check_block_table(batch: Tensor, block_table: Tensor, lengths: Tensor, block
     if (capacity := block_table.shape[1] * block_size) > MOST_PAGED_TOKENS:
         raise ValueError(f"block_table must hold at most 2³⁰ tokens of a sequence, got {capacity}")
     check_shape("lengths", lengths, batch.shape[:1])
+
+
+def check_window(window: int | None) -> int | None:
+    if window is None:
+        return None
+    if not isinstance(window, int) or isinstance(window, bool):
+        raise TypeError(f"window must be an integer or None, got {type(window).__name__}")
+    if window < 1:
+        raise ValueError(f"window must be at least 1, got {window}")
+    return min(window, MOST_PAGED_TOKENS)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lecture_code import kernels
 from lecture_code.kernels.matvec import gated, side_by_side
-from lecture_code.kernels.paged_attention import paged_attention
+from lecture_code.kernels.paged_attention import attend_to_cache
 from lecture_code.kernels.parts.projection import Norm, Projection
 from lecture_code.kernels.qkv_matvec import Pages, queries_and_cache_
 from lecture_code.models.decoding.cache import PagedCache
@@ -91,9 +91,7 @@ class FusedDecoder:
             q = queries_and_cache_(
                 *_prologue(x, block.attention_norm), block.qkv, pages, block.head_norms, early=True
             )
-            mixed = paged_attention(
-                q, *pages[:4], scale=block.scale, window=block.window, counters=self._counters
-            )
+            mixed = attend_to_cache(q, *pages[:4], self._counters, block.scale, block.window, next_early=True)
             x = side_by_side(mixed.flatten(1), None, [block.o], residual=x, early=True)
             if block.gate is None:
                 hidden = side_by_side(*_prologue(x, block.mlp_norm), [block.up], "gelu", early=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from lecture_code.kernels.parts.appending import append_tokens_
 from lecture_code.kernels.sample import check_sampling, seeded_sample
 from lecture_code.kernels.support import FLOAT_DTYPES
 from lecture_code.models.decoding.graphs import capture
@@ -70,10 +71,7 @@ class _Progress:
         chosen = seeded_sample(
             logits, self.seed, self.count, temperature=temperature, top_k=top_k, top_p=top_p
         )
-        self.tokens.index_copy_(0, self.count, chosen[None])
-        self.count += 1
-        self.ended |= self.is_end[chosen]
-        torch.clamp(chosen, min=0, out=self.latest)
+        append_tokens_(self.tokens, self.count, self.latest, self.ended, chosen, self.is_end)
 
     def result(self, count: int) -> Tensor:
         """A sequence that had ended ran on with the others. That part is filled here, or cut off."""

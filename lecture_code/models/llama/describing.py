@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lecture_code.kernels.paged_attention import WIDEST_PAGED_HEAD
 from lecture_code.kernels.parts.dispatch import is_plain
+from lecture_code.kernels.parts.paged_checks import check_window
 from lecture_code.kernels.parts.projection import Norm, Projection
 from lecture_code.models.decoding.fused import Block, Transformer
 from lecture_code.models.llama.attending import _window
@@ -120,7 +121,8 @@ class _Reader:
                 self.norm(layer.input_layernorm, width),
                 [self.linear(module, width, outputs) for module, outputs in projections],
                 [self.norm(module, head_dim) for module in head_norms],
-                float(attention.scaling), _window(attention), self.linear(attention.o_proj, queries, width),
+                float(attention.scaling), check_window(_window(attention)),
+                self.linear(attention.o_proj, queries, width),
                 self.norm(layer.post_attention_layernorm, width),
                 gate, self.linear(mlp.up_proj, width, len(gate.weight)),
                 self.linear(mlp.down_proj, len(gate.weight), width),

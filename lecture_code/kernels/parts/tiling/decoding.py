@@ -15,6 +15,7 @@ PAGED = {
     "tile_bytes": 8192,  # Of keys, at each step.
     "warps": 4,
     "stages": 5,  # The table's entries take two of them, and the keys and values that they point to two more.
+    "one_step_row_bytes": 128,  # With keys this short, a least share fits the registers.
     "merged": 4096,  # How many numbers the merge loads at each step.
 }
 SAMPLING = {
@@ -47,11 +48,17 @@ def paged_tiling(q: Tensor, k_cache: Tensor, v_cache: Tensor, most_keys: int) ->
     room = PAGED["programs_per_sm"] * card.sms // tiles
     splits = max(min(room, cdiv(most_keys, least_share), PAGED["most_splits"]), 1)
     rows = min(next_power_of_2(group), block_h)
+    warps, stages = PAGED["warps"], PAGED["stages"] if card.shared_bytes >= 99 * 1024 else 1
+    is_short = itemsize == 2 and block_h == 16 and block_d * itemsize <= PAGED["one_step_row_bytes"]
+    if card.is_hopper and is_short and most_keys <= splits * least_share and tiles * splits <= 2 * card.sms:
+        # So few programs wait for latency, and not for bandwidth. Each then takes its whole share in one step.
+        block_n, stages = dot_side(most_keys, least_share), 1
+        warps = 8 if block_n >= 256 and tiles * splits <= card.sms else 4
     constants = {
         "BLOCK_H": block_h, "BLOCK_N": block_n, "BLOCK_D": block_d, "ROWS": rows,
         "BLOCK_SPLITS": max(min(PAGED["merged"] // (rows * block_d), PAGED["most_splits"]), 1),
         "FLOAT64": q.itemsize == 4 and has_float64_cores(card),
-        "num_warps": PAGED["warps"], "num_stages": PAGED["stages"] if card.shared_bytes >= 99 * 1024 else 1,
+        "num_warps": warps, "num_stages": stages,
     }  # fmt: skip
     return PagedTiling(tiles, splits, least_share, constants)
 

@@ -7,10 +7,15 @@ from torch import Tensor
 from lecture_code.kernels.parts.early_launch import early_options
 from lecture_code.kernels.parts.operands import uses_tf32
 from lecture_code.kernels.parts.tiling import Card, card_of, dot_side
-from lecture_code.kernels.parts.tiling.quantized import quantized_gemv_tile
 from lecture_code.kernels.support import cdiv, next_power_of_2
 
-ONE_TOKEN = {"step_bytes": 2048, "tile_bytes": 8192, "programs_per_sm": 4}
+ONE_TOKEN = {
+    "step_bytes": 2048,  # Of a row.
+    "long_row_bytes": 16384,  # Such a row takes steps of twice that, with twice the warps.
+    "most_warps": 8,
+    "programs_per_sm": 4,
+    "plenty_per_sm": 16,
+}
 FEW_TOKENS = {"step_bytes": 512, "least_rows": 32, "most_rows": 64, "programs_per_sm": 2, "stages": 4}
 
 
@@ -22,6 +27,14 @@ class MatvecTiling(NamedTuple):
 
 def _rows_to_fill(card: Card, N: int, per_sm: int, least: int, most: int) -> int:
     return max(min(next_power_of_2(cdiv(N, per_sm * card.sms)), most), least)
+
+
+def _one_token_rows(card: Card, N: int, usual: int, most: int) -> int:
+    """A program's rows share its work on x. But all wait for the slowest, so many rows pay only with many programs."""
+    return max(
+        _rows_to_fill(card, N, ONE_TOKEN["programs_per_sm"], 1, usual),
+        _rows_to_fill(card, N, ONE_TOKEN["plenty_per_sm"], 1, most),
+    )
 
 
 def matvec_tiling(x: Tensor, N: int, chunk_size: int | None, paired: bool, early: bool) -> MatvecTiling:
@@ -40,13 +53,15 @@ def matvec_tiling(x: Tensor, N: int, chunk_size: int | None, paired: bool, early
         stages = FEW_TOKENS["stages"] if card.shared_bytes >= 163 * 1024 else 2
         k = k if x.itemsize == 2 and card.arch != 75 else 32  # Or the operands would not fit the registers.
     elif chunk_size:
-        tile = quantized_gemv_tile(card, N, K // chunk_size)
-        k, warps, rows = tile.cols * chunk_size, tile.warps, max(tile.rows, sets)
+        needed = cdiv(K, 32 * chunk_size)  # A thread takes one chunk of every row.
+        warps = min(needed & -needed, ONE_TOKEN["most_warps"])  # It divides that, so no warp idles in a step.
+        is_head = 512 * card.sms <= N
+        k, rows = 32 * warps * chunk_size, max(_one_token_rows(card, N, 4, 16 if is_head else 8), sets)
     else:
-        k = max(min(next_power_of_2(K), ONE_TOKEN["step_bytes"] // x.itemsize), 256)
-        warps = min(k * x.itemsize // 512, 4)  # Each thread loads 16 bytes of every row.
-        most = min(ONE_TOKEN["tile_bytes"] // (k * x.itemsize), 8)
-        rows = _rows_to_fill(card, N, ONE_TOKEN["programs_per_sm"], sets, most)
+        step_bytes = ONE_TOKEN["step_bytes"] * (2 if K * x.itemsize >= ONE_TOKEN["long_row_bytes"] else 1)
+        k = max(min(next_power_of_2(K), step_bytes // x.itemsize), 256)
+        warps = k * x.itemsize // 512  # Each thread loads 16 bytes of every row.
+        rows = max(_one_token_rows(card, N, 8 if warps < 4 else 4, 8), sets)
     constants = {
         "BLOCK_M": m, "BLOCK_N": rows // sets, "BLOCK_K": k,
         "PRECISION": "tf32" if x.itemsize == 4 and uses_tf32(x) else "ieee",

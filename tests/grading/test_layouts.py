@@ -148,7 +148,7 @@ def test_a_roster_as_spreadsheets_save_it(encoding, delimiter, end, tmp_path):
     ("content", "words"),
     [
         (b"", "empty"),
-        (zipped({"sheet.xml": ""}), "no CSV"),
+        pytest.param(zipped({"sheet.xml": ""}), "no CSV", id="a zip"),  # Its bytes hold the time of day.
         (b"Student One,1\n", "header"),
         (b"name,id\n", "no student"),
         (b"name,id\nOne, Student,1\n", "row 2 has more cells"),

@@ -14,7 +14,7 @@ ONE_TOKEN = {
     "long_row_bytes": 16384,  # Such a row takes steps of twice that, with twice the warps.
     "most_warps": 8,
     "programs_per_sm": 4,
-    "plenty_per_sm": 16,
+    "plenty_rows_per_sm": 128,  # With about so many, a program takes the most rows.
 }
 FEW_TOKENS = {"step_bytes": 512, "least_rows": 32, "most_rows": 64, "programs_per_sm": 2, "stages": 4}
 
@@ -33,7 +33,7 @@ def _one_token_rows(card: Card, N: int, usual: int, most: int) -> int:
     """A program's rows share its work on x. But all wait for the slowest, so many rows pay only with many programs."""
     return max(
         _rows_to_fill(card, N, ONE_TOKEN["programs_per_sm"], 1, usual),
-        _rows_to_fill(card, N, ONE_TOKEN["plenty_per_sm"], 1, most),
+        _rows_to_fill(card, N, ONE_TOKEN["plenty_rows_per_sm"] // most, 1, most),
     )
 
 
@@ -55,8 +55,7 @@ def matvec_tiling(x: Tensor, N: int, chunk_size: int | None, paired: bool, early
     elif chunk_size:
         needed = cdiv(K, 32 * chunk_size)  # A thread takes one chunk of every row.
         warps = min(needed & -needed, ONE_TOKEN["most_warps"])  # It divides that, so no warp idles in a step.
-        is_head = 512 * card.sms <= N
-        k, rows = 32 * warps * chunk_size, max(_one_token_rows(card, N, 4, 16 if is_head else 8), sets)
+        k, rows = 32 * warps * chunk_size, max(_one_token_rows(card, N, 4, 16), sets)
     else:
         step_bytes = ONE_TOKEN["step_bytes"] * (2 if K * x.itemsize >= ONE_TOKEN["long_row_bytes"] else 1)
         k = max(min(next_power_of_2(K), step_bytes // x.itemsize), 256)
